@@ -15,8 +15,5 @@ def command(
     from edgekit.bundle import Bundle
     from edgekit.runtime.loading import verify
 
-    loaded, error = verify(Bundle.open(bundle), device)
-    console.say(
-        f"{loaded.graph.file} ({loaded.graph.precision.upper()}) passed on {loaded.device}: its outputs are off by"
-        f" {error:.2%} of their spread, and were by {loaded.graph.error:.2%} at convert."
-    )
+    loaded, verdict = verify(Bundle.open(bundle), device)
+    console.say(f"{verdict} ({loaded.graph.precision.upper()}, {loaded.device})")

@@ -39,8 +39,8 @@ def run_trials(with_plugins: bool, progress: Progress) -> Iterator[Finding]:
 
 def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
     converted = convert(sample.MODEL, folder / precision, Settings(precision, frames, build=find_gpu() is not None))
-    loaded, error = verify(converted.bundle)
-    text = " ".join(converted.engine_lines) or f"passed on the CPU, with an error of {error:.2%}"
+    loaded, verdict = verify(converted.bundle)
+    text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
     return loaded.device == "cpu" or loaded.graph.precision == precision, text
 
 

@@ -13,7 +13,7 @@ from edgekit.runtime.cpu.pipeline import CpuPipeline
 from edgekit.runtime.cpu.postprocess import DecodeFunction
 from edgekit.runtime.options import Options
 from edgekit.runtime.pipeline import Pipeline, check_fits
-from edgekit.runtime.selftest import SelfTest
+from edgekit.runtime.selftest import SelfTest, Verdict
 
 
 class Loaded(NamedTuple):
@@ -43,8 +43,8 @@ def load(bundle: Bundle, device: str, options: Options, build: bool, decode: Dec
     return Loaded("cpu", graph, CpuPipeline(Session(bundle.read(graph.file)), bundle.manifest.spec, decode))
 
 
-def verify(bundle: Bundle, device: str = "auto") -> tuple[Loaded, float]:
-    """Check every file, and run the self-test on what a Detector would load. Returns that, closed, and its error."""
+def verify(bundle: Bundle, device: str = "auto") -> tuple[Loaded, Verdict]:
+    """Check every file, and self-test what a Detector would load. Returns that, closed, and the verdict."""
     for name in bundle.manifest.files:
         bundle.read(name)
     loaded = load(bundle, device, Options(), build=False)
@@ -54,8 +54,8 @@ def verify(bundle: Bundle, device: str = "auto") -> tuple[Loaded, float]:
         loaded.pipeline.close()
 
 
-def self_test(bundle: Bundle, loaded: Loaded) -> float:
-    return SelfTest.read(bundle).check(bundle.manifest.spec, loaded.graph, loaded.pipeline.raw_outputs)
+def self_test(bundle: Bundle, loaded: Loaded) -> Verdict:
+    return SelfTest.read(bundle).check(bundle.manifest.spec, loaded.graph, loaded.pipeline)
 
 
 def cpu_graph(bundle: Bundle) -> Graph:

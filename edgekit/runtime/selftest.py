@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Bundle, Graph, Spec
 from edgekit.errors import VerificationError
+
+if TYPE_CHECKING:
+    from edgekit.runtime.pipeline import Pipeline
 
 SELF_TEST_FILE = "selftest.npz"
 
@@ -21,6 +24,14 @@ Images = Sequence[NDArray[Any]]
 _ERROR_FLOOR = 0.005
 # An engine that gives a constant is off by the whole spread, and must fail however coarse its INT8 graph is.
 _BETTER_THAN_A_CONSTANT = 0.9
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+
+    def __str__(self) -> str:
+        return f"PASS: the outputs are within {self.error:.2%} of the expected ones"
 
 
 @dataclass(frozen=True)
@@ -49,16 +60,16 @@ class SelfTest:
         """The worst output's error over all frames. `run` gives raw outputs without a batch axis."""
         return output_error(spec, self.expected, [run(images) for images in self.images])
 
-    def check(self, spec: Spec, graph: Graph, run: Callable[[Images], Tensors]) -> float:
-        """The error, if it is within twice what convert measured for this graph."""
-        error, allowed = self.error(spec, run), 2 * graph.error + _ERROR_FLOOR
+    def check(self, spec: Spec, graph: Graph, pipeline: "Pipeline") -> Verdict:
+        """The verdict, if the error is within twice what convert measured for this graph."""
+        error, allowed = self.error(spec, pipeline.raw_outputs), 2 * graph.error + _ERROR_FLOOR
         allowed = min(allowed, max(_BETTER_THAN_A_CONSTANT, 1.1 * graph.error))
         if not error <= allowed:
             raise VerificationError(
                 f"{graph.file} does not reproduce the source model here: its outputs are off by {error:.2%} of their"
                 f" spread, and {allowed:.2%} is allowed. Convert again with a higher --precision."
             )
-        return error
+        return Verdict(error)
 
 
 def output_error(spec: Spec, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:

@@ -210,7 +210,7 @@ def test_the_workspace_fits_the_free_memory(tmp_path):
 
 @pytest.mark.tensorrt
 def test_a_real_engine_is_verified_and_loads_in_bare_tensorrt(bundle):
-    assert "passed the self-test" in build_engine(bundle)[-1]
+    assert "Self-test PASS" in build_engine(bundle)[-1]
     assert run_cli("verify", bundle.path)[0] == 0
     with edgekit.Detector(bundle, build=False) as detector:
         assert detector.device == "cuda"

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import msgspec
+import msgspecfrom unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -260,4 +261,4 @@ def test_a_constant_output_fails_the_self_test_of_even_a_coarse_graph(sample_bun
     self_test, manifest = SelfTest.read(sample_bundle), sample_bundle.manifest
     means = {name: np.full_like(tensor, tensor.mean(dtype=float)) for name, tensor in self_test.expected[0].items()}
     with pytest.raises(VerificationError):
-        self_test.check(manifest.spec, replace(manifest.graphs[0], error=0.7), lambda images: means)
+        self_test.check(manifest.spec, replace(manifest.graphs[0], error=0.7), Mock(raw_outputs=lambda _: means))

@@ -102,7 +102,7 @@ def test_every_plugin_has_a_bundle_that_tries_it_first(tmp_path):
     for name in EXAMPLES:
         bundle = plugin_bundle(name, tmp_path / name)
         assert [graph.plugins for graph in bundle.manifest.graphs] == [("edgekit",), ()]
-        assert verify(bundle, "cpu")[1] < 1e-3
+        assert verify(bundle, "cpu")[1].error < 1e-3
 
 
 def test_jetpack_6s_developer_preview_is_not_taken_for_a_later_release(tmp_path):

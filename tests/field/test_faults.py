@@ -78,7 +78,7 @@ def test_kill_9_during_a_convert_keeps_the_old_bundle(bundle, stage):
     assert (
         subprocess.run([sys.executable, "-c", script, sample.MODEL, bundle.path, stage]).returncode == -signal.SIGKILL
     )
-    assert verify(Bundle.open(bundle.path), "cpu")[1] < 1e-3
+    assert verify(Bundle.open(bundle.path), "cpu")[1].error < 1e-3
     assert Bundle.open(bundle.path) == bundle
 
 

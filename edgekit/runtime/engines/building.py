@@ -137,8 +137,8 @@ def _summary(record: Record) -> str:
         layers = ", ".join(record.fell_back) or "none"
         where = f"DLA core {record.target.dla} of {where}. Layers that fall back to the GPU: {layers}"
     return (
-        f"{built} for {where}. It passed the self-test with an error of {record.trial.error:.2%} and takes"
-        f" {record.trial.network_ms:.2f} ms. Host frames are {frames}, which was the faster way."
+        f"{built} for {where}. It takes {record.trial.network_ms:.2f} ms. Host frames are {frames}, which was the"
+        f" faster way. Self-test {record.trial.verdict}."
     )
 
 

@@ -34,6 +34,7 @@ class Trial:
     error: float
     network_ms: float
     mapped_input: bool  # kernels read frames from pinned host memory, which was faster than copying them
+    verdict: str = "PASS"  # the self-test's, as a line for people
 
 
 @dataclass(frozen=True)

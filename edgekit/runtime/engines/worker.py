@@ -65,17 +65,18 @@ def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, gra
     width, height = spec.frame or _USUAL_FRAME
     sample = [describe(np.full((height, width, 3), recipe.pad, np.uint8)) for recipe in spec.recipes]
     sample = sample or list(stored_sample(spec, self_test.images[0]))
-    errors, medians = [], {}
+    verdicts, medians = [], {}
     for mapped in (False, True):
         pipeline = CudaPipeline(gpu, load_executor, spec, Options(), mapped=mapped)
         try:
-            errors.append(self_test.check(spec, graph, pipeline.raw_outputs))
+            verdicts.append(self_test.check(spec, graph, pipeline))
             times = pipeline.stage_times(sample, Options(), _TIMED_RUNS)
         finally:
             pipeline.close()
         medians[mapped] = {stage: statistics.median(seconds) for stage, seconds in times.items()}
     fastest = min(medians, key=lambda mapped: medians[mapped]["upload"] + medians[mapped]["preprocess"])
-    return Trial(max(errors), 1000 * min(stages["network"] for stages in medians.values()), fastest)
+    network_ms = 1000 * min(stages["network"] for stages in medians.values())
+    return Trial(verdicts[fastest].error, network_ms, fastest, str(verdicts[fastest]))
 
 
 def _plugin_library(bundle: Bundle, name: str, folder: Path) -> Path:
