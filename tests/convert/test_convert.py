@@ -4,9 +4,9 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
-import msgspecfrom unittest.mock import Mock
-
+import msgspec
 import numpy as np
 import onnx
 import pytest
