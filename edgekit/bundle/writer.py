@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 import uuid
@@ -23,6 +24,15 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _ABANDONED_SECONDS = 24 * 3600
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+# Says that it is ready, waits until the process that started it is gone, and removes a folder.
+_REMOVER = """
+import shutil, signal, sys
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+print(flush=True)
+sys.stdin.read()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
 @contextmanager
@@ -33,14 +43,27 @@ def publishing(output: str | os.PathLike[str]) -> Iterator[Path]:
     with writing(target):
         _check_replaceable(target)
         _remove_abandoned_drafts(target)
-        draft.mkdir(parents=True)
-    try:
+    with _removed_afterwards(draft):
+        with writing(target):
+            draft.mkdir(parents=True)
         yield draft
         with writing(target):
             _check_replaceable(target)
             _swap_in(draft, target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _removed_afterwards(draft: Path) -> Iterator[None]:
+    """A draft may hold the user's frames, so a second process removes it if this one is killed."""
+    command = [sys.executable, "-I", "-S", "-c", _REMOVER, str(draft)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as remover:
+        try:
+            assert remover.stdout
+            remover.stdout.readline()
+            yield
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            remover.kill()
 
 
 def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
@@ -109,7 +132,7 @@ def _is_engine_or_record(path: Path) -> bool:
 
 
 def _remove_abandoned_drafts(target: Path) -> None:
-    """A killed process leaves its draft behind. A recent one may belong to a process that is still at work."""
+    """A power failure leaves a draft behind. A recent one may belong to a process that is still at work."""
     for draft in target.parent.glob(f".{glob.escape(target.name)}.????????.draft"):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
@@ -117,7 +140,7 @@ def _remove_abandoned_drafts(target: Path) -> None:
 
 
 def _swap_in(draft: Path, target: Path) -> None:
-    """Afterwards the old bundle, if there was one, is gone or lies at the draft's path."""
+    """Afterwards the old bundle, if there was one, lies at the draft's path."""
     if not target.exists():
         draft.rename(target)
     elif not _exchange(draft, target):
@@ -128,7 +151,7 @@ def _swap_in(draft: Path, target: Path) -> None:
         except BaseException:
             aside.rename(target)
             raise
-        shutil.rmtree(aside, ignore_errors=True)
+        aside.rename(draft)
 
 
 def _exchange(first: Path, second: Path) -> bool:

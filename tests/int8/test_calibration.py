@@ -1,4 +1,3 @@
-import gc
 import shutil
 import tempfile
 
@@ -96,8 +95,6 @@ def test_a_long_video_is_examined_to_its_end_and_leaves_no_files(tmp_path, monke
     assert calibration.census.examined <= 16
     nearest = [np.argmin([cv2.absdiff(view, frame).mean() for view in views]) for (frame,) in calibration]
     assert sorted(nearest) == [0, 1, 2, 3, 4]
-    del calibration
-    gc.collect()
     assert not any((tmp_path / "spool").iterdir())
 
 

@@ -1,19 +1,18 @@
 """Reading `--calib`: a folder of images, a video, or a folder with one subfolder for each of the model's inputs."""
 
 import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from edgekit.bundle import Scaling
+from edgekit.compiler.calibration.lazy import LazySamples
 from edgekit.compiler.calibration.selection import Thumbnail, pick_varied, thumbnail
+from edgekit.compiler.calibration.spool import Spool
 from edgekit.errors import InputError
 from edgekit.media.images import find_images, read_image
 from edgekit.media.video import Video, is_video
@@ -51,21 +50,12 @@ class Census:
         ]
 
 
-class Calibration(Sequence[Images]):
+class Calibration(LazySamples):
     """Distinct frames, the most varied first. Each is read from disk when it is asked for."""
 
-    def __init__(
-        self, files: Sequence[Files], names: Sequence[str], census: Census, scaling: Scaling | None = None
-    ) -> None:
-        self._files, self.names, self.census, self._scaling = files, names, census, scaling
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        return [read_image(path, self._scaling) for path in self._files[index]]
+    def __init__(self, readers: Sequence[Callable[[], Images]], names: Sequence[str], census: Census) -> None:
+        super().__init__(readers)
+        self.names, self.census = names, census
 
     @property
     def notes(self) -> list[str]:
@@ -118,7 +108,12 @@ def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, s
         else:
             thumbnails[index] = thumbnail(images)
     picked = [files[index] for index in _pick(folder, thumbnails, census)]
-    return Calibration(picked, [str(one[0].relative_to(folder)) for one in picked], census, scaling)
+    readers = [partial(_read_sample, one, scaling) for one in picked]
+    return Calibration(readers, [str(one[0].relative_to(folder)) for one in picked], census)
+
+
+def _read_sample(files: Files, scaling: Scaling | None) -> Images:
+    return [read_image(file, scaling) for file in files]
 
 
 def _paired(folder: Path, input_names: Sequence[str], census: Census) -> list[Files]:
@@ -151,19 +146,12 @@ def _from_video(path: Path, progress: Progress) -> Calibration:
     progress(_STAGE, census.found, census.found)
     picked = _pick(path, thumbnails, census)
     # Seeking is slow and inexact, so the picked frames wait on disk.
-    spool = Path(tempfile.mkdtemp(prefix="edgekit-"))
-    files = [(spool / f"{index}.bmp",) for index in picked]
-    calibration = Calibration(files, [f"{path.name}, frame {index}" for index in picked], census)
-    weakref.finalize(calibration, shutil.rmtree, spool, ignore_errors=True)
+    spool = Spool()
     with Video(path) as video:
-        for index, frame in zip(
-            tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True
-        ):
-            try:
-                Image.fromarray(frame[..., ::-1]).save(spool / f"{index}.bmp")
-            except OSError as error:
-                raise InputError(f"Cannot keep frames in {spool}: {error}. Set TMPDIR to a folder with room.") from None
-    return calibration
+        frames = zip(tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True)
+        readers = {index: spool.add(frame) for index, frame in frames}
+    names = [f"{path.name}, frame {index}" for index in picked]
+    return Calibration([readers[index] for index in picked], names, census)
 
 
 def _pick(source: Path, thumbnails: dict[int, Thumbnail | None], census: Census) -> list[int]:

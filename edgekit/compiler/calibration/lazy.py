@@ -1,0 +1,28 @@
+"""Samples that are in memory only while they are in use. One 8K frame takes 100 MB."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from edgekit.runtime.selftest import Images
+
+
+class LazySamples(Sequence[Images]):
+    """Each sample is read when it is asked for. A slice is as lazy."""
+
+    def __init__(self, readers: Iterable[Callable[[], Images]]) -> None:
+        self._readers = list(readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return LazySamples(self._readers[index]) if isinstance(index, slice) else self._readers[index]()
+
+    def __iter__(self) -> Iterator[Images]:
+        return (read() for read in self._readers)
+
+
+def joined(*parts: Sequence[Images]) -> LazySamples:
+    """The samples of all parts in turn, without reading any."""
+    return LazySamples(partial(part.__getitem__, index) for part in parts for index in range(len(part)))
