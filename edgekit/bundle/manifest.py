@@ -76,6 +76,7 @@ class Graph:
     plugins: tuple[str, ...] = ()  # the plugin libraries that it needs: files in the bundle, or "edgekit" for our own
     needs_fp32: bool = False  # some of it overflows in FP16, so TensorRT 10 must not be left to choose that
     ranges: str | None = None  # a JSON file of each tensor's range, by which a DLA on TensorRT 10 runs this in INT8
+    fp32_tensors: tuple[str, ...] = ()  # the outputs of a weakly typed graph's nodes that must not run in FP16
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 """Building, verifying and finding a bundle's engines."""
 
-from edgekit.runtime.engines.building import build_engine, build_if_possible, usable_engine
+from edgekit.runtime.engines.building import build_engine, build_if_possible, load_executor, usable_engine
 
-__all__ = ["build_engine", "build_if_possible", "usable_engine"]
+__all__ = ["build_engine", "build_if_possible", "load_executor", "usable_engine"]

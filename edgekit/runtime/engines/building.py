@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from edgekit.backends.tensorrt.dla import check_dla
+from edgekit.backends.tensorrt.executor import TensorRTExecutor
 from edgekit.backends.tensorrt.library import installed_module, load_tensorrt
 from edgekit.bundle import Bundle, Graph, sha256
 from edgekit.device import GpuModel, find_gpu
 from edgekit.errors import EngineError
 from edgekit.progress import Progress, silent
-from edgekit.runtime.cuda.gpu import import_cupy
+from edgekit.runtime.cuda.gpu import Gpu, import_cupy
 from edgekit.runtime.engines import store
 from edgekit.runtime.engines.store import Engine, Record, Target, Trial
 from edgekit.runtime.engines.supervisor import run_worker
@@ -51,6 +52,10 @@ def usable_engine(bundle: Bundle, gpu: GpuModel, build: bool, dla: int | None = 
     for line in (*failures, _summary(record)):
         log.warning("%s", line)
     return engine
+
+
+def load_executor(gpu: Gpu, engine: Engine) -> TensorRTExecutor:
+    return TensorRTExecutor(engine.plan, bool(engine.record.graph.plugins), engine.record.target.dla)
 
 
 def build_engine(bundle: Bundle, progress: Progress = silent, dla: int | None = None) -> list[str]:

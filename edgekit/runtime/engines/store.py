@@ -4,12 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from edgekit.bundle import Bundle, Graph, cache_folder, sha256
-from edgekit.bundle.reader import ENGINES_FOLDER
+from edgekit.bundle.reader import CHECKSUM, ENGINES_FOLDER, MANIFEST_FILE, damaged
 from edgekit.bundle.writer import write_files
 from edgekit.device import GpuModel
 
@@ -45,6 +45,9 @@ class Record:
     plan_sha256: str
     trial: Trial | None  # None: it has never run, and no Detector loads it
     fell_back: tuple[str, ...] = ()  # the layers that a DLA leaves to the GPU
+    fallback: tuple[str, ...] = ()  # why it is not of the preferred variant; empty if it is
+    warnings: tuple[str, ...] = ()  # of its build, mostly TensorRT's
+    plugin_layers: tuple[str, ...] = ()  # that the engine inspector lists
 
 
 class Engine(NamedTuple):
@@ -55,7 +58,16 @@ class Engine(NamedTuple):
 
 def folders(bundle: Bundle) -> tuple[Path, Path]:
     """The bundle's own, and the one that serves where that is read-only."""
-    return bundle.path / ENGINES_FOLDER, cache_folder() / ENGINES_FOLDER / sha256(msgspec.json.encode(bundle.manifest))
+    return bundle.path / ENGINES_FOLDER, cache_folder() / ENGINES_FOLDER / _manifest_key(bundle)
+
+
+def _manifest_key(bundle: Bundle) -> str:
+    """Of the fields as they were written, so that a later edgekit's new fields do not lose the cached engines."""
+    try:
+        fields = msgspec.json.decode((bundle.path / MANIFEST_FILE).read_bytes(), type=dict[str, Any])
+    except (OSError, msgspec.DecodeError) as error:
+        raise damaged(bundle.path, f"{MANIFEST_FILE} cannot be read: {error}") from None
+    return sha256(msgspec.json.encode({name: value for name, value in fields.items() if name != CHECKSUM}))
 
 
 def writable_folder(bundle: Bundle) -> Path:
@@ -73,17 +85,21 @@ def save(folder: Path, plan: bytes, record: Record) -> Engine:
 
 def find(bundle: Bundle, target: Target) -> Engine | str:
     """The engine for this machine, or why there is none. TensorRT never sees a file that fails these checks."""
-    problems = []
-    for folder in folders(bundle):
-        if (path := folder / f"{target.slug}.engine").exists():
-            found = _checked(path, bundle, target)
-            if isinstance(found, Engine):
-                return found
-            problems.append(f"{path.name} {found}")
+    paths = [path for folder in folders(bundle) if (path := folder / f"{target.slug}.engine").exists()]
+    checked = [_checked(path, bundle, target) for path in paths]
+    if engines := [found for found in checked if isinstance(found, Engine)]:
+        # A read-only bundle can hold a fallback, and the cache a later build.
+        return min(engines, key=lambda engine: _rank(bundle, engine.record.graph))
+    problems = [f"{path.name} {found}" for path, found in zip(paths, checked, strict=True)]
     for path in sorted((bundle.path / ENGINES_FOLDER).glob("*.engine")):
         if (record := _record_of(path)) and record.target != target and record.target.dla == target.dla:
             problems.append(f"{path.name} {_mismatch(record.target, target)}")
     return problems[0] if problems else f"the bundle has no {'' if target.dla is None else 'DLA '}engine yet"
+
+
+def _rank(bundle: Bundle, graph: Graph) -> tuple[bool, int]:
+    """A DLA's own graph comes last in the manifest, and first on a DLA."""
+    return graph.ranges is None, bundle.manifest.graphs.index(graph)
 
 
 def _checked(path: Path, bundle: Bundle, target: Target) -> Engine | str:
