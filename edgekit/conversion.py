@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from edgekit.bundle import Bundle, Precision, Task, cache_folder, write_file
 from edgekit.errors import BundleError, ModelError, VerificationError, needing_extras
 from edgekit.progress import Progress, silent
@@ -115,12 +117,18 @@ def cached_bundle(model: StrPath) -> Bundle:
         beside = json.dumps(metadata)
     entry = _CacheEntry(path, beside)
     try:
-        bundle = Bundle.open(entry.place())
-    except (OSError, ValueError, BundleError):
+        bundle = _open_whole(entry.place())
+    except (OSError, ValueError, msgspec.DecodeError, BundleError):
         return _convert_into_cache(model, entry)
     if "assumed" in bundle.manifest.spec.origins.values():
         for note in bundle.manifest.report["source_notes"]:
             log.warning("%s", note)
+    return bundle
+
+
+def _open_whole(place: Path) -> Bundle:
+    bundle = Bundle.open(place)
+    bundle.check_files()
     return bundle
 
 
@@ -138,7 +146,7 @@ class _CacheEntry(NamedTuple):
 
     def place(self) -> Path:
         listing = self.listing()
-        weights = [self.path.parent / name for name in json.loads(listing.read_bytes())]
+        weights = [self.path.parent / name for name in msgspec.json.decode(listing.read_bytes(), type=list[str])]
         return listing.with_name(f"{_digest(weights, listing.stem)}.edgekit")
 
 
@@ -157,8 +165,9 @@ def _convert_into_cache(model: StrPath, entry: _CacheEntry) -> Bundle:
             write_file(listing, json.dumps(weight_files(entry.path)).encode())
             place = entry.place()
             with suppress(BundleError):  # another process may have made it meanwhile
-                return Bundle.open(place)
+                return _open_whole(place)
             shutil.rmtree(place, ignore_errors=True)
+            place.unlink(missing_ok=True)  # where it was no folder
             log.info("Converting %s once, into %s.", model, place)
             try:
                 bundle = convert(model, place, build=False)

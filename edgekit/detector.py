@@ -41,6 +41,8 @@ class Detector(detector.Detector):
         running = [earlier for earlier in self._watched if not earlier.stopped]
         watch = feeds.start(self, running, conf=conf, classes=reusable(classes), tile=tile)
         self._watched = [*running, feeds]
+        if self._closed:  # meanwhile, by another thread or a signal handler
+            feeds.stop()
         return watch
 
     def health(self) -> "Health":

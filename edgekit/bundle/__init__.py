@@ -7,6 +7,7 @@ from edgekit.bundle.manifest import Graph, Manifest, Origin, Precision, Spec
 from edgekit.bundle.reader import Bundle, sha256
 from edgekit.bundle.recipe import Placement, Recipe
 from edgekit.bundle.tasks import Map, Scaling, Task, TensorInput
+from edgekit.bundle.versions import with_one_version
 from edgekit.bundle.writer import publishing, write_bundle, write_file
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "cache_folder",
     "publishing",
     "sha256",
+    "with_one_version",
     "write_bundle",
     "write_file",
 ]

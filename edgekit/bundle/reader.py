@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -38,6 +38,7 @@ class _Header:
 class Bundle:
     path: Path
     manifest: Manifest
+    open_files: dict[str, BinaryIO] = field(default_factory=dict, compare=False, repr=False)  # see `versions`
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -46,6 +47,18 @@ class Bundle:
             if not path.exists():
                 raise BundleError(f"{path} does not exist. Check the path, or make the bundle with `edgekit convert`.")
             text = (path / MANIFEST_FILE).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise BundleError(
+                f"{path} is not a bundle, which is a folder with a {MANIFEST_FILE}. Make one with `edgekit convert`."
+            ) from None
+        except OSError as error:
+            raise BundleError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+        return cls.parse(path, text)
+
+    @classmethod
+    def parse(cls, path: Path, text: bytes) -> "Bundle":
+        """From the text of its manifest."""
+        try:
             header = msgspec.json.decode(text, type=_Header)
             if header.format != FORMAT:
                 raise msgspec.ValidationError(f"its format is {header.format!r}")
@@ -55,28 +68,39 @@ class Bundle:
                     f" {FORMAT_VERSION}. Upgrade edgekit, or convert the model again with this version."
                 )
             bundle, fields = cls(path.absolute(), msgspec.json.decode(text, type=Manifest)), json.loads(text)
-        except (FileNotFoundError, NotADirectoryError):
-            raise BundleError(
-                f"{path} is not a bundle, which is a folder with a {MANIFEST_FILE}. Make one with `edgekit convert`."
-            ) from None
-        except OSError as error:
-            raise BundleError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise damaged(path, f"{MANIFEST_FILE} cannot be read: {error}") from None
         if fields.pop(CHECKSUM, None) != checksum(fields):
             raise ManifestChangedError(bundle)
         return bundle
 
+    def has(self, name: str) -> bool:
+        return name in self.manifest.files and Path(name).name == name
+
     def read(self, name: str) -> bytes:
-        if name not in self.manifest.files or Path(name).name != name:
+        if not self.has(name):
             raise damaged(self.path, f"{name!r} is not one of its files")
         try:
-            content = (self.path / name).read_bytes()
+            if file := self.open_files.get(name):
+                file.seek(0)
+            content = file.read() if file else (self.path / name).read_bytes()
         except OSError as error:
-            raise damaged(self.path, f"{name} cannot be read: {error.strerror}") from None
-        if sha256(content) != self.manifest.files[name]:
-            raise damaged(self.path, f"{name} is cut off or was changed")
-        return content
+            cause = f"cannot be read: {error.strerror}"
+        else:
+            if sha256(content) == self.manifest.files[name]:
+                return content
+            cause = "is cut off or was changed"
+        self.check_not_replaced()
+        raise damaged(self.path, f"{name} {cause}")
+
+    def check_files(self) -> None:
+        for name in self.manifest.files:
+            self.read(name)
+
+    def check_not_replaced(self) -> None:
+        """Raise unless its path still leads to the same files."""
+        if Bundle.open(self.path).manifest.files != self.manifest.files:
+            raise BundleError(f"The bundle {self.path} was replaced by another while it was in use. Open it again.")
 
 
 class ManifestChangedError(BundleError):

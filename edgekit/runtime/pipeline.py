@@ -24,6 +24,9 @@ Region = tuple[int, int, int, int]
 
 Waiter = Callable[[], list[Any]]
 
+CLOSE_SECONDS = 2.0
+"""The longest that `close` waits for other threads, which may themselves be waiting for its caller."""
+
 
 class Pipeline(Protocol):
     """Safe to call from many threads. A batch holds from one sample to the spec's batch size.
@@ -51,7 +54,8 @@ class Pipeline(Protocol):
 
     def input_buffer(self, shape: tuple[int, ...]) -> NDArray[np.uint8]: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Refuse new work, and free the memory once the work under way ends. A signal handler may call it."""
 
 
 def batches(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:

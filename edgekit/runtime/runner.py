@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Bundle, Precision, Spec, Task
+from edgekit.bundle import Bundle, Precision, Spec, Task, with_one_version
 from edgekit.bundle.tasks import RUNNERS
 from edgekit.errors import EdgekitError, InputError
 from edgekit.runtime.arguments import refuse_camera, sample_of
@@ -77,7 +77,7 @@ class Runner:
     ) -> None:
         self._options, self._build, self._decode = options, build, decode
         self._process = os.getpid()
-        self._model = self._new_model(model, device)
+        self._model = self._with_bundle(model, lambda bundle: self._new_model(bundle, device))
 
     @property
     def bundle(self) -> Bundle:
@@ -107,14 +107,13 @@ class Runner:
         """Load and self-test another model while calls go on, then switch to it. On failure the old one stays."""
         if failure := self._usable_model().loaded.pipeline.failure:
             raise failure
-        new = self._new_model(model, self.device)
-        self_test(new.bundle, new.loaded)
-        self._model = new  # the old one is freed when the last call that holds it ends
-        if self._closed:  # by another thread meanwhile
+        # The old one is freed when the last call that holds it ends.
+        self._model = self._with_bundle(model, self._tested_model)
+        if self._closed:  # meanwhile, by another thread or a signal handler
             self.close()
 
     def close(self) -> None:
-        """Finish the work under way and free the memory."""
+        """Finish the work under way and free the memory. It returns, from any thread and from a signal handler."""
         self._closed = True
         if os.getpid() == self._process:
             self._model.loaded.pipeline.close()
@@ -131,9 +130,20 @@ class Runner:
     def _load(self, bundle: Bundle, device: str) -> Loaded:
         return load(bundle, device, self._options, self._build, self._decode)
 
-    def _new_model(self, source: ModelSource, device: str) -> Model:
+    def _with_bundle(self, source: ModelSource, make: Callable[[Bundle], Model]) -> Model:
         refuse_camera(source, "Name the model first.")
-        bundle = source if isinstance(source, Bundle) else self._open(source)
+        return with_one_version(source, make, self._open)
+
+    def _tested_model(self, bundle: Bundle) -> Model:
+        model = self._new_model(bundle, self.device)
+        try:
+            self_test(bundle, model.loaded)
+        except BaseException:
+            model.loaded.pipeline.close()  # the traceback would keep its memory
+            raise
+        return model
+
+    def _new_model(self, bundle: Bundle, device: str) -> Model:
         spec = bundle.manifest.spec
         if spec.task != self._task:
             raise InputError(

@@ -1,10 +1,9 @@
 """Frames to results through ONNX Runtime."""
 
-import queue
-import threading
+import functools
+import itertools
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,45 @@ from edgekit.runtime.cpu.decode import THRESHOLD_INPUT, raw_threshold
 from edgekit.runtime.cpu.postprocess import DecodeFunction
 from edgekit.runtime.cpu.preprocess import blank_feed, preprocess, without_yuv
 from edgekit.runtime.cpu.results import result_of
+from edgekit.runtime.cpu.worker import Worker
 from edgekit.runtime.frames import Frame, host_array, on_a_gpu
+from edgekit.runtime.locks import Lock
 from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import Region, Sample, Waiter, batches, check_fits, closed, stored_sample
+from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed, stored_sample
 from edgekit.runtime.selftest import Images
 
 Feed = dict[str, NDArray[np.float32]]
 
-_FEEDS = 2  # one being filled while the network reads the other
+_AT_ONCE = 2  # one batch is pre-processed while the network reads the other
+
+
+class _Network:
+    """The session and its input buffers. Work under way holds them, so they are freed when the last of it ends."""
+
+    def __init__(self, session: Session, spec: Spec, decodes: bool) -> None:
+        self._session, self._spec, self._decodes = session, spec, decodes
+        self._free_feeds: list[Feed] = []
+
+    def fill(self, batch: Sequence[Sample]) -> Feed:
+        """A feed that `infer` takes back. One that an exception loses is made again."""
+        try:
+            feed = self._free_feeds.pop()
+        except IndexError:
+            feed = blank_feed(self._spec.inputs, self._spec.batch)
+        for index, sample in enumerate(batch):
+            for frame, recipe in zip(sample, self._spec.recipes, strict=False):
+                preprocess(frame, recipe, feed[recipe.input][index])
+            for frame, tensor in zip(sample, self._spec.tensors, strict=False):
+                feed[tensor.input][index] = frame.pixels
+        return feed
+
+    def infer(self, feed: Feed, count: int, options: Options) -> list[Tensors]:
+        inputs = {name: rows[: self._session.fixed_batch or count] for name, rows in feed.items()}
+        if self._spec.head and self._decodes and not options.raw:
+            inputs[THRESHOLD_INPUT] = np.array(raw_threshold(self._spec.head, options.conf), np.float32)
+        outputs = self._session.run(inputs)
+        self._free_feeds.append(feed)
+        return [{name: rows[index] for name, rows in outputs.items()} for index in range(count)]
 
 
 class CpuPipeline:
@@ -33,12 +63,11 @@ class CpuPipeline:
 
     def __init__(self, session: Session, spec: Spec, decode: DecodeFunction | None = None) -> None:
         check_fits(spec, session)
-        self._session, self._spec, self._decode = session, spec, decode
-        self._closing = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "edgekit")
-        self._free_feeds: queue.LifoQueue[Feed] = queue.LifoQueue()
-        for _ in range(_FEEDS):
-            self._free_feeds.put(blank_feed(spec.inputs, spec.batch))
+        self._spec, self._decode = spec, decode
+        self._network: _Network | None = _Network(session, spec, decodes=not decode)
+        self._runs = [Lock() for _ in range(_AT_ONCE)]  # each run takes memory, so further threads wait
+        self._turns = itertools.cycle(self._runs)
+        self._worker = Worker(_AT_ONCE)
 
     def adopt(self, frame: Any) -> Any:
         if on_a_gpu(frame):
@@ -46,16 +75,18 @@ class CpuPipeline:
         return host_array(frame)
 
     def run(self, batch: Sequence[Sample], options: Options) -> list[Any]:
-        return self._detect(self._fill(batch), batch, options)
+        for lock in self._runs:
+            if outputs := lock.call_if_free(0, self._infer, batch, options):
+                return self._results(outputs, batch, options)
+        return self._results(next(self._turns).call(self._infer, batch, options), batch, options)
 
     def submit(self, batch: Sequence[Sample], options: Options) -> Waiter:
-        feed = self._fill(batch)
-        try:
-            return self._worker.submit(self._detect, feed, batch, options).result
-        except RuntimeError as error:
-            if "shutdown" not in str(error):
-                raise
-            return self._detect(feed, batch, options).copy  # Python ends its pools with the main thread
+        self._worker.wait_for_capacity()
+        network = self._open_network()
+        job = self._worker.submit(functools.partial(self._finish, network, network.fill(batch), batch, options))
+        if job is None:
+            raise closed(self._spec.task)
+        return job.result
 
     def run_regions(self, sample: Sample, regions: Sequence[Region], options: Options) -> list[Any]:
         frames = [without_yuv(frame) for frame in sample]
@@ -66,15 +97,15 @@ class CpuPipeline:
         return [found for batch in batches(crops, self._spec.batch) for found in self.run(batch, options)]
 
     def raw_outputs(self, images: Images) -> Tensors:
-        return self._infer(self._fill([stored_sample(self._spec, images)]), 1)[0]
+        return self.run([stored_sample(self._spec, images)], Options(raw=True))[0]
 
     def stage_times(self, sample: Sample, options: Options, runs: int) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {"preprocess": [], "network": [], "postprocess": []}
         for _ in range(runs):
-            start = time.perf_counter()
-            feed = self._fill([sample])
+            network, start = self._open_network(), time.perf_counter()
+            feed = network.fill([sample])
             filled = time.perf_counter()
-            outputs = self._infer(feed, 1, options)[0]
+            outputs = network.infer(feed, 1, options)[0]
             inferred = time.perf_counter()
             result_of(outputs, self._spec, options, sample[0], self._decode)
             times["postprocess"].append(time.perf_counter() - inferred)
@@ -86,42 +117,26 @@ class CpuPipeline:
         return np.zeros(shape, np.uint8)
 
     def close(self) -> None:
-        with self._closing:
-            if not self.failure:
-                feeds = [self._free_feeds.get() for _ in range(_FEEDS)]  # so no run is under way
-                self.failure = closed(self._spec.task)
-                self._worker.shutdown()
-                del self._session
-                for _ in feeds:
-                    self._free_feeds.put({})
+        self._network, self.failure = None, closed(self._spec.task)
+        deadline = time.monotonic() + CLOSE_SECONDS
+        self._worker.stop(CLOSE_SECONDS)
+        for lock in self._runs:
+            lock.call_if_free(deadline - time.monotonic(), lambda: None)
 
-    def _fill(self, batch: Sequence[Sample]) -> Feed:
-        feed = self._free_feeds.get()
-        try:
-            if self.failure:
-                raise self.failure
-            for index, sample in enumerate(batch):
-                for frame, recipe in zip(sample, self._spec.recipes, strict=False):
-                    preprocess(frame, recipe, feed[recipe.input][index])
-                for frame, tensor in zip(sample, self._spec.tensors, strict=False):
-                    feed[tensor.input][index] = frame.pixels
-        except BaseException:
-            self._free_feeds.put(feed)
-            raise
-        return feed
+    def _open_network(self) -> _Network:
+        if (network := self._network) is None:
+            raise closed(self._spec.task)
+        return network
 
-    def _infer(self, feed: Feed, count: int, options: Options | None = None) -> list[Tensors]:
-        try:
-            inputs = {name: rows[: self._session.fixed_batch or count] for name, rows in feed.items()}
-            if options and self._spec.head and not self._decode:
-                inputs[THRESHOLD_INPUT] = np.array(raw_threshold(self._spec.head, options.conf), np.float32)
-            outputs = self._session.run(inputs)
-        finally:
-            self._free_feeds.put(feed)
-        return [{name: rows[index] for name, rows in outputs.items()} for index in range(count)]
+    def _infer(self, batch: Sequence[Sample], options: Options) -> list[Tensors]:
+        network = self._open_network()
+        return network.infer(network.fill(batch), len(batch), options)
 
-    def _detect(self, feed: Feed, batch: Sequence[Sample], options: Options) -> list[Any]:
+    def _finish(self, network: _Network, feed: Feed, batch: Sequence[Sample], options: Options) -> list[Any]:
+        return self._results(network.infer(feed, len(batch), options), batch, options)
+
+    def _results(self, outputs: list[Tensors], batch: Sequence[Sample], options: Options) -> list[Any]:
         return [
-            result_of(outputs, self._spec, options, sample[0], self._decode)
-            for outputs, sample in zip(self._infer(feed, len(batch), options), batch, strict=True)
+            result_of(one, self._spec, options, sample[0], self._decode)
+            for one, sample in zip(outputs, batch, strict=True)
         ]

@@ -44,10 +44,11 @@ class MapMemory:
             self._targets.append(target)
 
     def read(self, names: tuple[str, ...], frame: Frame) -> list[Any]:
-        targets, self._targets = self._targets, []
+        """Changes nothing, so that a read which Ctrl-C cut short can be done again."""
         if records.RESULT.unpack_from(self._header.data)[2]:
             raise not_finite()
-        return [array if one.kind == "image" else array.copy() for one, array in zip(self._maps, targets, strict=True)]
+        targets = zip(self._maps, self._targets, strict=True)
+        return [array if one.kind == "image" else array.copy() for one, array in targets]
 
 
 class Resizing:

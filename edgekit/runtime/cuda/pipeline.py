@@ -1,7 +1,6 @@
 """Frames to results on a GPU: one graph launch and one wait a batch, from any thread."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,8 +20,9 @@ from edgekit.runtime.cuda.gpu import Gpu
 from edgekit.runtime.cuda.program import SLOTS, Program
 from edgekit.runtime.cuda.staging import Upload, new_input_buffer
 from edgekit.runtime.frames import host_array, on_a_gpu
+from edgekit.runtime.locks import Lock
 from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import Region, Sample, Waiter, batches, check_fits, closed, stored_sample
+from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed, stored_sample
 from edgekit.runtime.selftest import Images
 
 Result = TypeVar("Result")
@@ -51,7 +51,9 @@ class CudaPipeline:
     ) -> None:
         self._gpu, self._spec, self._decode = gpu, spec, decode
         self.failure: EdgekitError | None = None
-        self._lock, self._uploading = threading.Lock(), threading.Lock()
+        self._lock, self._uploading = Lock(), Lock()
+        self._waiting = [Lock() for _ in range(SLOTS)]
+        self._closed = False
         self._uploads = [Upload(gpu) for _ in spec.recipes]
         self._flights: list[_Flight | None] = [None] * SLOTS
         self._program: Program | None = None
@@ -77,14 +79,7 @@ class CudaPipeline:
         return functools.partial(self._wait, self._locked(self._start, batch, options))
 
     def run_regions(self, sample: Sample, regions: Sequence[Region], options: Options) -> list[Any]:
-        with self._uploading:
-            frames = [
-                frame._replace(pixels=self._locked(upload.put, frame.pixels))
-                for frame, upload in zip(sample, self._uploads, strict=True)
-            ]
-            crops = [[one._replace(left=x, top=y, width=w, height=h) for one in frames] for x, y, w, h in regions]
-            waiters = [self.submit(batch, options) for batch in batches(crops, self._spec.batch)]
-            return [found for waiter in waiters for found in waiter()]
+        return self._uploading.call(self._run_regions, sample, regions, options)
 
     def raw_outputs(self, images: Images) -> Tensors:
         return self._locked(self._infer, [stored_sample(self._spec, images)])[0]
@@ -96,20 +91,36 @@ class CudaPipeline:
         return self._locked(new_input_buffer, self._gpu, shape)
 
     def close(self) -> None:
-        with suppress(DeviceLostError):
-            self._locked(self._unload)
+        self._closed = True
+        self._unload_unless_in_use(CLOSE_SECONDS)
+
+    def _unload_unless_in_use(self, seconds: float) -> None:
+        """If this thread was interrupted in a call, or another stays in one, that call unloads when it ends."""
+        if self._program and not any(lock.held_by_this_thread() for lock in self._waiting):
+            with suppress(InferenceError):
+                self._lock.call_if_free(seconds, self._in_context, self._unload, ())
 
     def _locked(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        with self._lock:
-            if self.failure:
-                raise self.failure.with_traceback(None)
-            callers_context = self._gpu.enter()
-            try:
-                return work(*arguments)
-            except RuntimeError as error:
-                raise self._explained(error) from error
-            finally:
-                self._gpu.leave(callers_context)
+        try:
+            return self._lock.call(self._in_context, work, arguments)
+        finally:
+            if self._closed:
+                self._unload_unless_in_use(0)
+
+    def _in_context(self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        callers_context = self._gpu.enter()
+        try:
+            return work(*arguments)
+        except RuntimeError as error:
+            raise self._explained(error) from error
+        except BaseException:
+            with suppress(RuntimeError):  # the next call meets it again
+                self._gpu.synchronize()  # whatever was enqueued must be over before its memory is used again
+            raise
+        finally:
+            self._gpu.leave(callers_context)
 
     def _explained(self, error: RuntimeError) -> EdgekitError:
         """An error is fatal if the stream goes on reporting it."""
@@ -128,35 +139,46 @@ class CudaPipeline:
 
     def _unload(self) -> None:
         self._land_all()
-        self._program, self._uploads = None, [Upload(self._gpu) for _ in self._uploads]
+        self._gpu.synchronize()  # a tiled call's upload belongs to no batch
+        self._uploads, self._program = [Upload(self._gpu) for _ in self._uploads], None
 
     def _open_program(self) -> Program:
-        if self._program is None:
+        if self._closed or self._program is None:
             raise closed(self._spec.task)
         return self._program
+
+    def _run_regions(self, sample: Sample, regions: Sequence[Region], options: Options) -> list[Any]:
+        frames = self._locked(self._upload, sample)
+        crops = [[one._replace(left=x, top=y, width=w, height=h) for one in frames] for x, y, w, h in regions]
+        waiters = [self.submit(batch, options) for batch in batches(crops, self._spec.batch)]
+        return [found for waiter in waiters for found in waiter()]
+
+    def _upload(self, sample: Sample) -> Sample:
+        self._open_program()
+        uploads = zip(sample, self._uploads, strict=True)
+        return [frame._replace(pixels=upload.put(frame.pixels)) for frame, upload in uploads]
 
     def _start(self, batch: Sequence[Sample], options: Options) -> _Flight:
         program = self._open_program()
         graph, slot = program.graph(len(batch)), program.next_slot
         self._land(self._flights[slot])
-        try:
-            program.stage(batch, options)
-            program.launch(graph)
-            self._gpu.record(self._done[slot])
-        except BaseException:
-            self._gpu.synchronize()  # whatever was enqueued must be over before the slot is filled again
-            raise
+        program.stage(batch, options)
+        program.launch(graph)
+        self._gpu.record(self._done[slot])
         flight = self._flights[slot] = _Flight(slot, batch)
         return flight
 
     def _wait(self, flight: _Flight) -> list[Any]:
         if flight.outcome is None:
             try:
-                self._done[flight.slot].synchronize()  # outside the lock, so that other threads can stage frames
+                # Outside the main lock, so that other threads can stage frames.
+                self._waiting[flight.slot].call(self._done[flight.slot].synchronize)
+                self._lock.call(self._read, flight)
             except RuntimeError as error:
                 raise self._locked(self._explained, error) from error
-            with self._lock:
-                self._read(flight)
+            finally:
+                if self._closed:
+                    self._unload_unless_in_use(0)
         if isinstance(flight.outcome, list):
             return flight.outcome
         raise flight.outcome or closed(self._spec.task)
@@ -172,8 +194,8 @@ class CudaPipeline:
             self._land(flight)
 
     def _read(self, flight: _Flight) -> None:
-        if flight.outcome is None:
-            results = zip(self._open_program().results[flight.slot], flight.batch, strict=False)
+        if flight.outcome is None and self._program:
+            results = zip(self._program.results[flight.slot], flight.batch, strict=False)
             try:
                 flight.outcome = [result.read(self._spec.names, sample[0]) for result, sample in results]
             except EdgekitError as error:
@@ -203,6 +225,7 @@ class CudaPipeline:
 
         times: dict[str, list[float]] = {name: [] for name in ("upload", *graphs)}
         for _ in range(runs):
+            self._open_program()
             start = time.perf_counter()
             program.stage([sample], options)
             gpu.synchronize()
