@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
+from edgekit.runtime.indexing import LabelList, selected_rows
 from edgekit.runtime.masks import Masks
 
 _COLUMNS = ("xyxy", "confidence", "class_id", "keypoints", "xyxyxyxy", "compact_mask", "centroid")
@@ -37,7 +38,7 @@ class Detections:
         return len(self.confidence)
 
     def __getitem__(self, index: Any) -> "Detections":
-        rows = np.atleast_1d(np.arange(len(self))[index])
+        rows = selected_rows(len(self), index)
         return replace(self, **{name: column[rows] for name in _COLUMNS if (column := getattr(self, name)) is not None})
 
     @staticmethod
@@ -63,6 +64,6 @@ class Detections:
         )
 
     @property
-    def labels(self) -> list[str]:
-        """Each detection's class name."""
-        return [self.names[class_id] for class_id in self.class_id]
+    def labels(self) -> LabelList:
+        """Each detection's class name. `found[found.labels == "car"]` gives the cars."""
+        return LabelList([self.names[class_id] for class_id in self.class_id.tolist()])

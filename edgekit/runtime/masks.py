@@ -9,6 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.runtime.indexing import selected_rows
+
 Bools = NDArray[np.bool_]
 
 
@@ -62,8 +64,8 @@ class Masks:
     def __len__(self) -> int:
         return len(self.patches)
 
-    def __getitem__(self, rows: Iterable[int]) -> "Masks":
-        return Masks([self.patches[row] for row in rows], self.width, self.height)
+    def __getitem__(self, index: Any) -> "Masks":
+        return Masks([self.patches[row] for row in selected_rows(len(self), index)], self.width, self.height)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the pixels that `array` has kept."""
