@@ -75,7 +75,7 @@ def test_eval(compare, bundle, ultralytics, data, tmp_path):
         (tmp_path / "labels" / f"{image.path.stem}.txt").write_text("".join(lines))
     layout = {"path": str(tmp_path), "train": "images", "val": "images", "names": [dataset.names[i] for i in ids]}
     (tmp_path / "data.yaml").write_text(json.dumps(layout))
-    model = bundle("yolov8n", "fp16", frame=None)
+    model = bundle("yolov8n", "fp32", frame=None)
 
     def theirs():
         peer = ultralytics.YOLO(data / "models/yolov8n.onnx", task="detect")

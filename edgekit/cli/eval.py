@@ -12,6 +12,7 @@ from edgekit.cli.options import Device
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
+    from edgekit.cli.eval_runners import Ran
     from edgekit.evaluation import Dataset, Scores
 
 _COLUMNS = {"map50_95": "mAP50-95", "map50": "mAP50", "map75": "mAP75"} | {
@@ -44,42 +45,63 @@ def command(
         return
     import faster_coco_eval  # noqa: F401 (if it is missing, say so before the long part)
 
-    from edgekit import Detector
-    from edgekit.evaluation import COCO_OPTIONS, evaluate, match_classes, read_coco, read_yolo
+    from edgekit.cli.eval_runners import ScoredDetector
+    from edgekit.evaluation import (
+        COCO_OPTIONS,
+        detection_limit,
+        evaluate,
+        match_classes,
+        read_coco,
+        read_yolo,
+        scoring_options,
+    )
 
     if coco and (yolo or names):
         raise InputError("A COCO file holds its own labels and class names. Leave out --yolo and --names, or --coco.")
     dataset = read_coco(coco, images) if coco else read_yolo(images, yolo, names)
-    options = (COCO_OPTIONS.conf, COCO_OPTIONS.iou, COCO_OPTIONS.max_det, COCO_OPTIONS.multi_label)
+    options = (COCO_OPTIONS.conf, COCO_OPTIONS.iou, detection_limit(dataset), COCO_OPTIONS.multi_label)
     results = []
     with ExitStack() as stack:
         # Every model is opened and matched first, so that a mistake in the last shows at once.
-        detectors = [stack.enter_context(Detector(model, *options, device)) for model in models]
+        detectors = [stack.enter_context(ScoredDetector(model, *options, device)) for model in models]
         matches = [match_classes(detector.names, dataset) for detector in detectors]
         for model, detector, classes in zip(models, detectors, matches, strict=True):
             if (head := detector.bundle.manifest.spec.head) and head.oriented:
                 console.note(f"The oriented boxes of {model} are scored by their upright bounds.", "yellow")
             with console.progress_bar() as progress:
                 scores = evaluate(detector, dataset, classes, progress)
-            results.append({"model": model, "device": detector.device} | _summary(scores, dataset, detector.names))
+            limit = min(detector.options.max_det, scoring_options(dataset, detector.names, classes).max_det)
+            shared = asdict(detector.ran) | {"max_det": limit, "images_cut": scores.images_cut}
+            results.append({"model": model} | _summary(scores, dataset, detector.names, shared))
             if as_json:
                 console.print_json(results[-1] if per_class else _without_classes(results[-1]))
     if not as_json:
-        _print_tables(results, per_class)
+        _print_tables(results, [detector.ran for detector in detectors], per_class)
 
 
-def _summary(scores: "Scores", dataset: "Dataset", model_names: tuple[str, ...]) -> dict[str, Any]:
+def _summary(
+    scores: "Scores", dataset: "Dataset", model_names: tuple[str, ...], shared: dict[str, Any]
+) -> dict[str, Any]:
+    """`shared` is what the rows of boxes, masks and keypoints have in common."""
     names = dataset.names or model_names
-    shapes = {name: _summary(part, dataset, model_names) for name in _SHAPES if (part := getattr(scores, name))}
+    shapes = {name: _summary(part, dataset, model_names, shared) for name in _SHAPES if (part := getattr(scores, name))}
+    objects = sum(figures.objects for figures in scores.per_class.values())
+    labelled = sorted([*dataset.classes, *dataset.crowd_only_classes])
     return (
-        {key: value for key, value in vars(scores).items() if key not in _SHAPES}
-        | shapes
+        {key: getattr(scores, key) for key in _COLUMNS}
+        | shared
         | {
             "images": len(dataset.images),
+            "images_left_out": dataset.images_left_out,
+            "objects": objects,
+            "labels_left_out": sum(len(image.labels.xyxy) for image in dataset.images) - objects,
+            "crowds": sum(int(image.labels.crowd.sum()) for image in dataset.images),
             "classes": len(scores.per_class),
-            "classes_left_out": [names[i] for i in dataset.classes if i not in scores.per_class],
+            "classes_left_out": [names[i] for i in labelled if i not in scores.per_class],
+            "names_file": dataset.names_file and str(dataset.names_file),
             "per_class": [{"id": i, "name": names[i], **asdict(figures)} for i, figures in scores.per_class.items()],
         }
+        | shapes
     )
 
 
@@ -87,12 +109,23 @@ def _without_classes(result: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_classes(v) if key in _SHAPES else v for key, v in result.items() if key != "per_class"}
 
 
-def _print_tables(models: list[dict[str, Any]], per_class: bool) -> None:
-    results = []
-    for one in models:
-        results += [one, *(one[name] | {"model": f"{one['model']}, {name}"} for name in _SHAPES if name in one)]
-    rows = [[one["model"], *(_points(one[key]) for key in _COLUMNS), one["classes"]] for one in results]
-    console.print_table(["Model", *_COLUMNS.values(), "Classes"], rows, f"Points on {results[0]['images']} images")
+def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bool) -> None:
+    results: list[dict[str, Any]] = []
+    for one, ran in zip(models, runs, strict=True):
+        parts = [one, *(one[name] | {"model": f"{one['model']}, {name}"} for name in _SHAPES if name in one)]
+        results += [part | {"ran": ran} for part in parts]
+    rows = [
+        [
+            one["model"],
+            *(_points(one[key]) for key in _COLUMNS),
+            _part(one["classes"], len(one["classes_left_out"])),
+            _part(one["objects"], one["labels_left_out"]),
+            one["ran"],
+        ]
+        for one in results
+    ]
+    title = f"Points on {_part(results[0]['images'], results[0]['images_left_out'])} images"
+    console.print_table(["Model", *_COLUMNS.values(), "Classes", "Labels", "Ran"], rows, title)
     if per_class:
         by_model = [{entry["id"]: entry for entry in one["per_class"]} for one in results]
         classes = {class_id: entry for entries in by_model for class_id, entry in entries.items()}
@@ -101,8 +134,13 @@ def _print_tables(models: list[dict[str, Any]], per_class: bool) -> None:
             for i, entry in sorted(classes.items())
         ]
         console.say("")
-        console.print_table(["Class", "Objects", *(one["model"] for one in results)], rows, "mAP50-95 by class")
+        headings = [f"{one['model']} ({one['ran']})" for one in results]
+        console.print_table(["Class", "Objects", *headings], rows, "mAP50-95 by class")
 
 
 def _points(score: float | None) -> str:
     return "-" if score is None else f"{100 * score:.2f}"
+
+
+def _part(scored: int, left_out: int) -> str:
+    return f"{scored} of {scored + left_out}" if left_out else str(scored)

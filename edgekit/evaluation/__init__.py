@@ -3,7 +3,8 @@
 from edgekit.evaluation.classes import match_classes
 from edgekit.evaluation.coco import read_coco
 from edgekit.evaluation.labels import Dataset, LabelledImage, Labels
-from edgekit.evaluation.metrics import COCO_OPTIONS, ClassScores, Scores, score
+from edgekit.evaluation.metrics import ClassScores, Scores, score
+from edgekit.evaluation.protocol import COCO_OPTIONS, detection_limit, scoring_options
 from edgekit.evaluation.run import evaluate, read_labelled_image, score_matched
 from edgekit.evaluation.yolo import read_yolo
 
@@ -14,6 +15,7 @@ __all__ = [
     "LabelledImage",
     "Labels",
     "Scores",
+    "detection_limit",
     "evaluate",
     "match_classes",
     "read_coco",
@@ -21,4 +23,5 @@ __all__ = [
     "read_yolo",
     "score",
     "score_matched",
+    "scoring_options",
 ]

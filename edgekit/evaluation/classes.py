@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from edgekit.errors import InputError
 from edgekit.evaluation.labels import Dataset
@@ -40,7 +40,15 @@ def match_classes(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
     """The labels' class id for each model class that has one. Only classes that have objects are matched."""
     used = dataset.classes
     if not used:
+        if dataset.crowd_only_classes:
+            raise InputError("Every label is a crowd, so there is nothing to score. Give single objects `iscrowd` 0.")
         raise InputError("The labels hold no object, so there is nothing to score. Use images that show some.")
+    if dataset.names and (crowded := [dataset.names[class_id] for class_id in dataset.crowd_only_classes]):
+        log.warning(
+            "The score leaves out %d of the %d labelled classes, which have only crowds: %s."
+            " If those are single objects, give them `iscrowd` 0.",
+            *(len(crowded), len(crowded) + len(used), _some(crowded)),
+        )
     if dataset.names is None:
         if used[-1] >= len(names):
             raise InputError(
@@ -69,6 +77,11 @@ def match_classes(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
             *(len(wanted), len(used), _some([*wanted.values()])),
         )
     return matched
+
+
+def has_cocos_names(names: Iterable[str]) -> bool:
+    """Whether all of COCO's 80 classes are among these."""
+    return set(map(_loosely, names)).issuperset(map(_loosely, COCO))
 
 
 def _pair_up(ours: Mapping[int, str], theirs: Mapping[int, str], spelling: Callable[[str], str]) -> dict[int, int]:

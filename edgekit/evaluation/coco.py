@@ -5,19 +5,23 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from edgekit.errors import InputError
-from edgekit.evaluation.labels import Dataset, LabelledImage, Labels
+from edgekit.evaluation.labels import OVERHANG, Dataset, LabelledImage, Labels
+from edgekit.evaluation.locating import locate_images
 from edgekit.media.files import read_text
-from edgekit.media.images import find_images
 
 log = logging.getLogger("edgekit")
 
 MAX_BYTES = 1 << 30
+
+_MAX_AREA = 1e10
+_FEWEST_CORNERS = 5
 
 
 class _Image(msgspec.Struct):
@@ -25,6 +29,11 @@ class _Image(msgspec.Struct):
     file_name: str
     width: int | None = None
     height: int | None = None
+    not_exhaustive_category_ids: list[int] | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width or 0, self.height or 0
 
 
 class _Annotation(msgspec.Struct):
@@ -32,10 +41,25 @@ class _Annotation(msgspec.Struct):
     category_id: int
     bbox: tuple[float, float, float, float]
     iscrowd: bool | float | None = None
+    ignore: bool | float | None = None
     area: float | None = None
+    attributes: Any = None
     # These are parsed only for a model that predicts them.
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
+
+    @property
+    def from_cvat(self) -> bool:
+        return isinstance(self.attributes, dict) and "occluded" in self.attributes
+
+    @property
+    def rotation(self) -> float:
+        """In degrees, less any half turns."""
+        given = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
+        try:
+            return float(given or 0) % 180
+        except (TypeError, ValueError, OverflowError):
+            return math.nan
 
 
 class _Category(msgspec.Struct):
@@ -58,17 +82,20 @@ def read_coco(file: str | os.PathLike[str], images: str | os.PathLike[str]) -> D
         _check(document)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{file} is not usable as COCO labels: {error}. Correct it, or export it again.") from None
+    _unmark_painted_objects(document.annotations, file)
     by_image = defaultdict(list)
     for annotation in document.annotations:
         by_image[str(annotation.image_id)].append(annotation)
-    paths = _locate([image.file_name for image in document.images], Path(images), file)
+    paths = locate_images([image.file_name for image in document.images], Path(images), file)
     labelled = [
-        LabelledImage(path, (image.width or 0, image.height or 0), _labels(by_image.pop(str(image.id), [])))
+        LabelledImage(path, image.size, _labels(by_image.pop(str(image.id), []), image.size))
         for image, path in zip(document.images, paths, strict=True)
     ]
+    _check_repeats(labelled, file)
     if by_image:
         log.warning("%s has labels for %d images that it does not list. They are left out.", file, len(by_image))
-    return Dataset(labelled, {category.id: str(category.name) for category in document.categories})
+    names = {category.id: str(category.name) for category in document.categories}
+    return Dataset(labelled, names, file, len(by_image))
 
 
 def _check(document: _Document) -> None:
@@ -81,41 +108,69 @@ def _check(document: _Document) -> None:
             raise ValueError(f"annotation {index} has the category {annotation.category_id}, which is not listed")
         if not all(map(math.isfinite, annotation.bbox)) or min(annotation.bbox[2:]) < 0:
             raise ValueError(f"annotation {index} has the box {list(annotation.bbox)}, not [x, y, width, height]")
+        if math.isnan(annotation.rotation):
+            raise ValueError(f"annotation {index} has a rotation that is not a number of degrees")
+        if annotation.rotation and bytes(annotation.segmentation).strip(b'[]{}" \t\n') not in (b"", b"null"):
+            raise ValueError(f"annotation {index} has a rotation and a mask, so its box may be that of either")
+    if any(image.not_exhaustive_category_ids is not None for image in document.images):
+        raise ValueError("as in LVIS, each image is labelled for only some classes, which needs another protocol")
     if document.annotations and all(max(annotation.bbox) <= 1 for annotation in document.annotations):
         raise ValueError("its boxes are fractions of the image, and COCO's are in pixels")
+    _check_not_corners(document)
 
 
-def _labels(annotations: Sequence[_Annotation]) -> Labels:
-    boxes = np.array([annotation.bbox for annotation in annotations], np.float64).reshape(-1, 4)
+def _check_not_corners(document: _Document) -> None:
+    """Corners, read as sizes, make boxes that reach far out of their images."""
+    sizes = {str(image.id): (image.width or math.inf, image.height or math.inf) for image in document.images}
+    rows = [(*one.bbox, *sizes[str(one.image_id)]) for one in document.annotations if str(one.image_id) in sizes]
+    start, end, size = np.hsplit(np.reshape(rows, (-1, 6)), 3)
+    edge = size * (1 + OVERHANG)
+    if len(rows) >= _FEWEST_CORNERS and ((start <= end) & (end <= edge)).all() and (start + end > edge).any():
+        raise ValueError("its boxes are two corners, and COCO's are [x, y, width, height]")
+
+
+def _unmark_painted_objects(annotations: Sequence[_Annotation], file: Path) -> None:
+    """CVAT sets `iscrowd` on each painted mask. A class with nothing else shows that these are not real crowds."""
+    painted = [one for one in annotations if one.iscrowd and one.from_cvat and bytes(one.segmentation)[:1] == b"{"]
+    if {one.category_id for one in painted} - {one.category_id for one in annotations if not one.iscrowd}:
+        log.warning("%s has %d masks from CVAT marked `iscrowd`. Each is scored as one object.", file, len(painted))
+        for one in painted:
+            one.iscrowd = False
+
+
+def _check_repeats(images: Sequence[LabelledImage], file: Path) -> None:
+    """Scored twice, an image would have each entry's objects as the other's false detections."""
+    first: dict[Path, Labels] = {}
+    for image in images:
+        ours, theirs = image.labels, first.setdefault(image.path, image.labels)
+        if not (np.array_equal(ours.xyxy, theirs.xyxy) and np.array_equal(ours.class_id, theirs.class_id)):
+            raise InputError(f"{file} lists {image.path} more than once, with different labels. Give it one entry.")
+
+
+def _labels(annotations: Sequence[_Annotation], size: tuple[int, int]) -> Labels:
     return Labels(
-        np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1),
+        np.array([_bounds(annotation, size) for annotation in annotations], np.float64).reshape(-1, 4),
         np.array([annotation.category_id for annotation in annotations], np.int64),
-        np.array([bool(annotation.iscrowd) for annotation in annotations], bool),
-        np.array([annotation.area or annotation.bbox[2] * annotation.bbox[3] for annotation in annotations]),
+        np.array([bool(annotation.iscrowd or annotation.ignore) for annotation in annotations], bool),
+        np.array([_area(annotation) for annotation in annotations]),
         np.fromiter((annotation.segmentation for annotation in annotations), object),
         np.fromiter((annotation.keypoints for annotation in annotations), object),
     )
 
 
-def _locate(file_names: Sequence[str], folder: Path, file: Path) -> list[Path]:
-    """Labelling tools often store a path from another machine, so the file's name alone also finds it, if unique."""
-    written = [PureWindowsPath(name) for name in file_names]
-    paths = [folder / name.as_posix() for name in written]
-    if lost := [index for index, path in enumerate(paths) if not os.path.isfile(path)]:  # noqa: PTH113 (never raises)
-        uses = Counter(name.name for name in written)
-        present = defaultdict(list)
-        for path in find_images(folder):
-            present[path.name].append(path)
-        missing = []
-        for index in lost:
-            name = written[index].name
-            if len(present[name]) == uses[name] == 1:
-                paths[index] = present[name][0]
-            else:
-                missing.append(file_names[index])
-        if missing:
-            raise InputError(
-                f"{len(missing)} of the {len(paths)} images in {file} are not in {folder}, such as {missing[0]!r}."
-                " Pass the folder that the file names start from as --images."
-            )
-    return paths
+def _bounds(annotation: _Annotation, size: tuple[int, int]) -> tuple[float, ...]:
+    """CVAT gives a box as it was before its rotation about its centre. The upright bounds end with the image."""
+    x, y, width, height = annotation.bbox
+    if not (angle := math.radians(annotation.rotation)):
+        return x, y, x + width, y + height
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    centre = np.array([x + width / 2, y + height / 2])
+    reach = np.array([width * cos + height * sin, width * sin + height * cos]) / 2
+    return tuple(np.clip([centre - reach, centre + reach], 0, [side or math.inf for side in size]).ravel())
+
+
+def _area(annotation: _Annotation) -> float:
+    """The evaluator would pass over an object whose area is outside its range, such as the -1 of some tools."""
+    if annotation.area and 0 < annotation.area < _MAX_AREA:
+        return annotation.area
+    return annotation.bbox[2] * annotation.bbox[3]

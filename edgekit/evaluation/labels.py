@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+OVERHANG = 0.05  # labelling tools let a box leave the image by about this share
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:
@@ -49,8 +51,20 @@ class LabelledImage:
 class Dataset:
     images: list[LabelledImage]
     names: dict[int, str] | None  # by the labels' class id; None: those are the model's own ids
+    names_file: Path | None = None
+    images_left_out: int = 0  # that have labels, and are not among `images`
 
     @property
     def classes(self) -> list[int]:
         """The ids of the classes that have an object, in order."""
         return sorted({i for image in self.images for i in image.labels.class_id[~image.labels.crowd].tolist()})
+
+    @property
+    def crowd_only_classes(self) -> list[int]:
+        """The ids of the classes that are labelled, but have no object that a model could find or miss."""
+        return sorted({i for image in self.images for i in image.labels.class_id.tolist()} - set(self.classes))
+
+    @property
+    def most_objects(self) -> int:
+        """In one image."""
+        return max((int((~image.labels.crowd).sum()) for image in self.images), default=0)

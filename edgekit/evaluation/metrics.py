@@ -12,16 +12,12 @@ from edgekit.errors import InputError
 from edgekit.evaluation.labels import Labels
 from edgekit.evaluation.shapes import encoded, keypoint_labels, mask_labels
 from edgekit.runtime.detections import Detections
-from edgekit.runtime.options import Options
 
 log = logging.getLogger("edgekit")
 
-COCO_OPTIONS = Options(conf=0.001, max_det=100, multi_label=True)
-"""How detections are made for scoring."""
-
 _IOU_50, _IOU_75 = 0, 5
 _VISIBLE = 0.5
-_POSES_AN_IMAGE = 20
+_POSES_AN_IMAGE = 20  # COCO's limit, which holds unless an image has more
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,7 @@ class Scores:
     # The figures above are the boxes'. These are None unless both the model and the labels have such a thing.
     masks: "Scores | None" = None
     keypoints: "Scores | None" = None
+    images_cut: int = 0  # in which a limit on detections may have cost true ones
 
 
 def answers(found: Labels | Detections) -> Labels:
@@ -116,8 +113,10 @@ def _precision(labels: Sequence[Labels], found: Sequence[Labels], classes: list[
         print_function=lambda *_: None,
     )
     settings = evaluator.params
-    settings.maxDets = [_POSES_AN_IMAGE if kind == "keypoints" else COCO_OPTIONS.max_det]
+    settings.maxDets = [max(1, *(len(one.xyxy) for one in found))]  # the detector has applied the limit
     if kind == "keypoints":
+        if all(one.counted(kind).sum() <= _POSES_AN_IMAGE for one in labels):
+            settings.maxDets = [_POSES_AN_IMAGE]
         settings.areaRng.insert(1, [0, settings.areaRng[1][0]])
         settings.areaRngLbl.insert(1, "small")
         if (points := len(true_boxes[0]["keypoints"]) // 3) != len(settings.kpt_oks_sigmas):

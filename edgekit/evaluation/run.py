@@ -1,30 +1,48 @@
 """Scoring a model on labelled images."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.evaluation.labels import Dataset, LabelledImage, Labels
 from edgekit.evaluation.metrics import Scores, answers, score
+from edgekit.evaluation.protocol import scoring_options
 from edgekit.media.images import read_image
 from edgekit.media.prefetch import load_ahead
 from edgekit.progress import Progress, silent
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.detector import Detector
+from edgekit.runtime.options import Options
 from edgekit.runtime.streaming import detect_each
+
+log = logging.getLogger("edgekit")
 
 
 def evaluate(detector: Detector, dataset: Dataset, classes: Mapping[int, int], progress: Progress = silent) -> Scores:
-    """`detector` has COCO_OPTIONS, and `classes` come from `match_classes`."""
-    frames = (future.result() for _, future in load_ahead(read_labelled_image, dataset.images))
-    found = []
-    for _, detections in detect_each(detector, frames, lambda frame: frame):
-        found.append(answers(detections))
+    """`detector` has COCO_OPTIONS with the `detection_limit`, and `classes` come from `match_classes`."""
+    options = scoring_options(dataset, detector.names, classes)
+    read = partial(read_labelled_image, scaling=detector.bundle.manifest.spec.scaling)
+    frames = (future.result() for _, future in load_ahead(read, dataset.images))
+    results = detect_each(detector, frames, lambda frame: frame, classes=options.classes)
+    found, cut, limit = [], 0, min(options.max_det, detector.options.max_det)
+    for image, (_, detections) in zip(dataset.images, results, strict=True):
+        found.append(answers(detections[:limit]))
+        if detections.truncated or len(detections) >= limit:
+            objects = np.isin(image.labels.class_id[~image.labels.crowd], list(classes.values())).sum()
+            cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > Options().conf).any())
         progress(f"Scoring {len(dataset.images)} images", len(found), len(dataset.images))
-    return score_matched(dataset, classes, found)
+    if cut:
+        log.warning(
+            "In %d of the %d images the limit of %d detections%s leaves out objects or confident boxes.",
+            *(cut, len(found), limit, ", which is the model's own," if limit < options.max_det else ""),
+        )
+    return replace(score_matched(dataset, classes, found), images_cut=cut)
 
 
 def score_matched(dataset: Dataset, classes: Mapping[int, int], found: Sequence[Labels | Detections]) -> Scores:
@@ -43,9 +61,9 @@ def score_matched(dataset: Dataset, classes: Mapping[int, int], found: Sequence[
     )
 
 
-def read_labelled_image(image: LabelledImage) -> NDArray[np.uint8]:
+def read_labelled_image(image: LabelledImage, scaling: Scaling | None = None) -> NDArray[np.uint8]:
     """Its pixels, which must have the size that the labels were drawn at."""
-    frame = read_image(image.path)
+    frame = read_image(image.path, scaling)
     height, width = frame.shape[:2]
     if all(image.size) and image.size != (width, height):
         turned = image.size == (height, width)

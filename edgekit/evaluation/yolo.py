@@ -2,21 +2,21 @@
 
 import logging
 import os
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from edgekit.errors import InputError
-from edgekit.evaluation.labels import Dataset, LabelledImage, Labels
+from edgekit.evaluation.labels import OVERHANG, Dataset, LabelledImage, Labels
+from edgekit.evaluation.names_files import find_names_file, named_for_classes
 from edgekit.media.files import find_files, read_text
 from edgekit.media.images import find_images, image_size
 from edgekit.media.names import read_names
 
 log = logging.getLogger("edgekit")
 
-_NAME_FILES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
-_OVERHANG = 0.05  # labelling tools let a box leave the image a little
 _FEWEST_POSES = 5
 
 
@@ -30,21 +30,22 @@ def read_yolo(
     if not (paths := find_images(images)):
         raise InputError(f"{images} holds no image. Pass the folder of the labelled images as --images.")
     folder = _usual_label_folder(images) if labels is None else Path(labels)
-    files = {path.relative_to(folder).with_suffix(""): path for path in find_files(folder, {".txt"})}
-    stems = [path.relative_to(images).with_suffix("") for path in paths]
-    if not (unlabelled := sum(stem not in files for stem in stems)) < len(paths):
+    files, others = _label_files(images, paths, folder)
+    if not any(files):
         raise InputError(
-            f"{folder} has no label file for any image in {images}, such as {stems[0]}.txt."
+            f"{folder} has no label file for any image in {images}, such as {paths[0].stem}.txt."
             " Pass the labels' folder as --yolo, or a COCO file as --coco."
         )
-    if unlabelled:
+    if unlabelled := files.count(None):
         log.warning("%d of %d images have no label file, and count as showing no object.", unlabelled, len(paths))
-    if orphans := sorted(files[stem] for stem in files.keys() - set(stems) if files[stem].name not in _NAME_FILES):
+    names_file = find_names_file(folder, images, filter(None, files)) if names is None else Path(names)
+    if names is None and names_file:
+        log.info("The labels' class names are read from %s.", names_file)
+    given = names_file and names_file.resolve()
+    if orphans := [path for path in others if not named_for_classes(path) and path.resolve() != given]:
         log.warning("%d text files, such as %s, belong to no image and are left out.", len(orphans), orphans[0])
-    if names is None and (names := _usual_names_file(folder)):
-        log.info("The labels' class names are read from %s.", names)
-    class_names = None if names is None else dict(enumerate(read_names(names)))
-    by_image = [_read_objects(files[stem], len(class_names or ())) if stem in files else [] for stem in stems]
+    class_names = None if names_file is None else dict(enumerate(read_names(names_file)))
+    by_image = [_read_objects(file, len(class_names or ())) if file else [] for file in files]
     if _are_poses([points for objects in by_image for _, points in objects]):
         raise InputError(
             f"Each label in {folder} is a box followed by keypoints, which is not read as YOLO text."
@@ -57,7 +58,7 @@ def read_yolo(
         boxes = Labels.of([[*one.min(axis=0), *one.max(axis=0)] for one in outlines], [kind for kind, _ in objects])
         masks = np.fromiter(([one.ravel().tolist()] if len(one) > 2 else None for one in outlines), object)
         labelled.append(LabelledImage(path, size, replace(boxes, masks=masks)))
-    return Dataset(labelled, class_names)
+    return Dataset(labelled, class_names, names_file, len(orphans))
 
 
 def _are_poses(objects: list[tuple[float, ...]]) -> bool:
@@ -66,7 +67,7 @@ def _are_poses(objects: list[tuple[float, ...]]) -> bool:
     if len(objects) < _FEWEST_POSES or len(counts) > 1 or counts.pop() <= 8:  # 8 values are an oriented box
         return False
     centres, sizes, points = np.split(np.reshape(objects, (len(objects), -1, 2)), [1, 2], axis=1)
-    inside = (np.abs(points - centres) <= sizes / 2 + _OVERHANG).all(axis=2)
+    inside = (np.abs(points - centres) <= sizes / 2 + OVERHANG).all(axis=2)
     return bool(np.mean(inside | ~points.any(axis=2)) > 0.95)  # an unseen keypoint is written as 0 0
 
 
@@ -79,9 +80,17 @@ def _usual_label_folder(images: Path) -> Path:
     return images
 
 
-def _usual_names_file(labels: Path) -> Path | None:
-    folders = (labels, *labels.absolute().parents[:2])
-    return next((folder / name for folder in folders for name in _NAME_FILES if (folder / name).is_file()), None)
+def _label_files(images: Path, paths: list[Path], folder: Path) -> tuple[list[Path | None], list[Path]]:
+    """Each image's label file, and the text files that are left. Windows and macOS let the names differ in case."""
+    files = {path.relative_to(folder).with_suffix(""): path for path in find_files(folder, {".txt"})}
+    stems = [path.relative_to(images).with_suffix("") for path in paths]
+    others = {_folded(stem): files[stem] for stem in sorted(files.keys() - set(stems))}
+    own = [files.get(stem) or others.get(_folded(stem)) for stem in stems]
+    return own, sorted(set(files.values()).difference(own))
+
+
+def _folded(stem: Path) -> str:
+    return unicodedata.normalize("NFC", str(stem)).casefold()
 
 
 def _read_objects(path: Path, classes: int) -> list[tuple[int, tuple[float, ...]]]:
@@ -107,7 +116,7 @@ def _parse_object(values: list[float], classes: int) -> tuple[int, tuple[float, 
         raise ValueError(f"its class is {class_id:g}, and the {classes} class names end at {classes - 1}")
     if len(numbers) != 4 and (len(numbers) < 6 or len(numbers) % 2):
         raise ValueError(f"it has {len(values)} values")
-    if outside := [number for number in numbers if not -_OVERHANG <= number <= 1 + _OVERHANG]:
+    if outside := [number for number in numbers if not -OVERHANG <= number <= 1 + OVERHANG]:
         raise ValueError(f"{outside[0]:g} is not between 0 and 1")
     if len(numbers) > 4:
         return int(class_id), tuple(numbers)

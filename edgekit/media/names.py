@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.errors import InputError, needing_extras
-from edgekit.media.files import read_text
+from edgekit.media.files import MAX_TEXT_BYTES, read_text
+
+YAML_SUFFIXES = (".yaml", ".yml")
 
 _NUMBERED_LINE = re.compile(r"([0-9]+)(?:\s*[:,;=]\s*|\s+)(\S.*)")
 _HOLDERS = ("names", "id2label", "categories", "classes", "labels", "class_names")
@@ -19,7 +21,7 @@ def read_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
     path = Path(path)
     text = read_text(path).strip()
     try:
-        if path.suffix.lower() in (".yaml", ".yml"):
+        if path.suffix.lower() in YAML_SUFFIXES:
             return names_in(_parse_yaml(text))
         if path.suffix.lower() == ".json":
             return names_in(json.loads(text, object_pairs_hook=_without_repeats))
@@ -29,6 +31,22 @@ def read_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
             f"Cannot take class names from {path}: {error}."
             " Give one name a line, a JSON list, or a YAML file with `names:`."
         ) from None
+
+
+def dataset_settings(path: Path) -> dict[str, Any] | None:
+    """What a YAML file holds, or None unless it lists classes. A damaged one holds nothing: `read_names` says why."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_TEXT_BYTES).replace(b"\0", b"")  # in UTF-16 too
+    except OSError:
+        return {}
+    if not re.search(rb"\b(class_)?names\W?[ \t]*:", text):
+        return None
+    try:
+        content = _parse_yaml(read_text(path))
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) and ("names" in content or "class_names" in content) else None
 
 
 def names_in(content: Any) -> tuple[str, ...]:

@@ -1,9 +1,19 @@
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import cv2
+import numpy as np
+import onnx
 import pytest
 
+import edgekit
+from edgekit import sample
+from edgekit.bundle import Graph, Head, Level, Recipe, Scaling, Span, Spec
+from edgekit.compiler.int8 import read_labelled
+from edgekit.compiler.network import Network
+from edgekit.media.coco_names import COCO
 from tests.support.cli import run_cli
 from tests.support.toys import locator, picture, toy_bundle
 
@@ -46,6 +56,124 @@ def test_an_unreadable_image_gives_no_score(toy, labelled, tmp_path):
     (tmp_path / "a.png").write_bytes(b"")
     outcome = run_cli("eval", toy, *labelled, "--coco", "coco.json")
     assert (outcome.code, outcome.out, "a.png" in outcome.err) == (1, "", True)
+
+
+def write_labels(names, boxes, class_ids, crowds=()):
+    """Of a.png."""
+    annotations = [
+        {"image_id": 1, "category_id": int(kind), "bbox": [x, y, right - x, bottom - y], "iscrowd": row in crowds}
+        for row, ((x, y, right, bottom), kind) in enumerate(zip(np.asarray(boxes).tolist(), class_ids, strict=True))
+    ]
+    categories = [{"id": kind, "name": name} for kind, name in enumerate(names)]
+    document = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": annotations, "categories": categories}
+    Path("coco.json").write_text(json.dumps(document))
+    return ["--coco", "coco.json"]
+
+
+def test_all_that_is_left_out_is_counted(toy, labelled):
+    boxes = [(0, 0, 24, 36), (48, 16, 72, 48), (80, 0, 90, 9), (80, 20, 90, 29)]
+    labels = write_labels(["red", "blue", "pink"], boxes, [0, 1, 2, 2], crowds=[1])
+    outcome = run_cli("eval", toy, *labelled, *labels, "--json")
+    expected = {"classes": 1, "classes_left_out": ["blue", "pink"], "objects": 1, "labels_left_out": 3, "crowds": 1}
+    assert json.loads(outcome.out).items() >= expected.items()
+    assert "only crowds: blue" in outcome.err
+    assert re.search(r"1 of 3 +1 of 4", run_cli("eval", toy, *labelled, *labels).out)
+
+
+def test_16_bit_images_are_scaled_as_the_bundle_says(labelled):
+    """In eval, and in convert's gate. By their high byte, these counts would all be dark."""
+    network = replace(locator(), spec=replace(locator().spec, scaling=Scaling(7000, 8000)))
+    cv2.imwrite("a.png", np.where(picture(96, 64, red=(8, 8, 24, 36)).any(axis=2), 8000, 7000).astype(np.uint16))
+    labels = write_labels(["red"], [(8, 8, 24, 36)], [0])
+    result = json.loads(run_cli("eval", toy_bundle("thermal", network).path, *labelled, *labels, "--json").out)
+    gate = read_labelled("coco.json", ".", network.spec.names).map50_95(network)
+    assert (result["map50_95"], gate) == pytest.approx((1, 100))
+
+
+GRID = np.array([(x, y, x + 3, y + 3) for x in range(0, 96, 4) for y in range(0, 64, 4)])
+
+
+def lister(names, class_ids, **head):
+    """A network that finds the first boxes of the grid in any picture, the first of them best."""
+    count = len(class_ids)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        lister (float[1,3,64,96] image) => (float[1,4,{count}] boxes, float[1,{len(names)},{count}] scores) {{
+            boxes = Identity(places)
+            scores = Identity(table)
+        }}""")
+    table = np.eye(len(names))[class_ids] * np.linspace(0.9, 0.5, count)[:, None]
+    for name, value in (("places", GRID[:count]), ("table", table)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value.T[None]), name))
+    level = Level(count, 1, (1, 1), Span("boxes"), Span("scores"))
+    spec = Spec((Recipe("image", 96, 64),), Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names))
+    return Network(model, spec)
+
+
+@pytest.mark.parametrize(
+    ("names", "labelled_names", "class_ids", "rows"),
+    [
+        pytest.param(["nut"], ["nut"], [0] * 384, slice(None), id="dense"),
+        pytest.param(COCO, COCO, [0, 1] * 85, slice(None), id="dense, with COCO's names"),
+        pytest.param(["bolt", "nut"], ["bolt", "nut"], [0] * 60 + [1] * 80, slice(59, None), id="false boxes first"),
+        pytest.param(["nut", "bolt"], ["nut"], [1] * 150 + [0] * 5, slice(150, None), id="an unlabelled class"),
+    ],
+)
+def test_no_limit_hides_an_object_that_the_model_finds(labelled, names, labelled_names, class_ids, rows):
+    """In eval, and in convert's gate."""
+    network = lister(names, class_ids)
+    labels = write_labels(labelled_names, GRID[: len(class_ids)][rows], class_ids[rows])
+    result = json.loads(run_cli("eval", toy_bundle("list", network).path, *labelled, *labels, "--json").out)
+    expected = (1 / 60 + 1) / 2 if "bolt" in labelled_names else 1  # only the last of the 60 bolts is true
+    assert (result["map50_95"], result["images_cut"]) == (pytest.approx(expected), 0)
+    assert read_labelled("coco.json", ".", names).map50_95(network) == pytest.approx(100 * expected)
+
+
+def test_cocos_own_sets_keep_its_limit(labelled):
+    labels = write_labels(COCO, GRID[100:160], [0] * 60)
+    bundle = toy_bundle("list", lister(COCO, [1] * 100 + [0] * 60)).path
+    result = json.loads(run_cli("eval", bundle, *labelled, *labels, "--json").out)
+    assert (result["map50_95"], result["max_det"], result["images_cut"]) == (0, 100, 1)
+
+
+def test_a_models_own_limit_is_reported(labelled):
+    labels = write_labels(["nut"], GRID, [0] * 384)
+    outcome = run_cli(
+        "eval", toy_bundle("list", lister(["nut"], [0] * 384, top_k=192)).path, *labelled, *labels, "--json"
+    )
+    result = json.loads(outcome.out)
+    assert (result["map50_95"], result["max_det"], result["images_cut"]) == (pytest.approx(51 / 101), 192, 1)
+    assert "the model's own" in outcome.err
+
+
+def test_an_fp16_bundle_is_scored_with_real_rounding(toy, labelled):
+    """Near 4096, FP16 has only multiples of 4. So the box (1, 1, 7, 7) becomes (0, 0, 8, 8), for an IoU of 0.56."""
+    model = locator().model
+    next(node for node in model.graph.node if node.output == ["boxes"]).output[0] = "exact"
+    steps = ["half_boxes = Cast<to=10>(exact)", "far = Add(half_boxes, offset)", "near = Sub(far, offset)"]
+    model.graph.node.extend(map(onnx.parser.parse_node, [*steps, "boxes = Cast<to=1>(near)"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(4200, np.float16), "offset"))
+    content = onnx.shape_inference.infer_shapes(model).SerializeToString()
+    toy_bundle("half", extra_graphs=[(Graph("fp16.onnx", "fp16", 0.0), content)])
+    cv2.imwrite("a.png", picture(96, 64, red=(1, 1, 7, 7)))
+    command = "eval", toy, "half", *labelled, *write_labels(["red"], [(1, 1, 7, 7)], [0])
+    rows = [json.loads(line) for line in run_cli(*command, "--json").out.splitlines()]
+    assert [row["map50_95"] for row in rows] == pytest.approx([1, 0.2])
+    assert [[row[key] for key in ("graph", "precision", "device", "simulated")] for row in rows] == [
+        ["model.onnx", "fp32", "cpu", False],
+        ["fp16.onnx", "fp16", "cpu", True],
+    ]
+    single, half = run_cli(*command).out.splitlines()[-2:]
+    assert ("model.onnx, FP32 on cpu" in single, "fp16.onnx, simulated FP16 on cpu" in half) == (True, True)
+
+
+def test_a_model_file_is_scored_as_it_is_and_its_bundle_in_fp16(labelled):
+    scene = sample.scene(0)
+    cv2.imwrite("a.png", scene.image)
+    labels = write_labels(sample.NAMES, scene.xyxy, scene.class_id)
+    bundle = edgekit.Detector(sample.MODEL, device="cpu").bundle.path
+    rows = map(json.loads, run_cli("eval", sample.MODEL, bundle, *labelled, *labels, "--json").out.splitlines())
+    assert [(row["precision"], row["map50"] > 0.9) for row in rows] == [("fp32", True), ("fp16", True)]
 
 
 @pytest.mark.slow

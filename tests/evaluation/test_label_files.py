@@ -1,7 +1,12 @@
 import json
+import shutil
+from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from edgekit.errors import InputError
@@ -15,7 +20,7 @@ def images(tmp_path):
     return folder
 
 
-def coco(images, image=(), annotation=(), **whole):
+def coco(images, /, image=(), annotation=(), **whole):
     document = {
         "images": [{"id": 0, "file_name": "a.1.jpg", "width": 200, "height": 100, **dict(image)}],
         "annotations": [{"id": 0, "image_id": 0, "category_id": 3, "bbox": [80, 25, 40, 50], **dict(annotation)}],
@@ -37,6 +42,8 @@ def yolo(images, text, **options):
         {"image": {"file_name": "C:\\labelling\\a.1.jpg", "id": "0", "width": None}},
         {"image": {"file_name": "../val/a.1.jpg", "width": 200.0}},
         {"annotation": {"bbox": ["80", "25", "40.0", 50], "iscrowd": False, "area": 0, "category_id": "3"}},
+        {"annotation": {"area": -1, "attributes": [{"name": "colour"}]}},
+        {"annotation": {"attributes": {"rotation": "180"}, "segmentation": [[80, 25, 120, 25, 120, 75]]}},
     ],
 )
 def test_coco_as_tools_write_it(images, changes):
@@ -57,6 +64,9 @@ def test_coco_as_tools_write_it(images, changes):
         ({"annotation": {"bbox": [1, 2, 3]}}, r"annotations\[0\].bbox"),
         ({"annotation": {"bbox": [9, 9, -3, 4]}}, "annotation 0"),
         ({"annotation": {"bbox": [0.4, 0.25, 0.2, 0.5]}}, "fractions"),
+        ({"annotation": {"attributes": {"rotation": "left"}}}, "number of degrees"),
+        ({"annotation": {"attributes": {"rotation": 30}, "segmentation": [[1, 1, 9, 1, 9, 9]]}}, "and a mask"),
+        ({"image": {"not_exhaustive_category_ids": []}}, "LVIS"),
         ({"categories": [{"id": 3, "name": "a"}, {"id": 3, "name": "b"}]}, "more than once"),
     ],
 )
@@ -120,3 +130,134 @@ def test_the_usual_yolo_layout_needs_no_options(images, tmp_path, caplog):
 def test_a_folder_with_no_labels_is_refused(images):
     with pytest.raises(InputError, match="no label file for any image"):
         read_yolo(images)
+
+
+def listing(images, *file_names):
+    """The paths, inside the folder, that these names lead to."""
+    entries = [{"id": number, "file_name": str(name)} for number, name in enumerate(file_names)]
+    return [image.path.relative_to(images).as_posix() for image in coco(images, images=entries).images]
+
+
+def copied(images, *paths):
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(images / "a.1.jpg", path)
+
+
+def test_file_names_do_not_lead_out_of_the_folder(images, tmp_path):
+    copied(images, tmp_path / "other/a.1.jpg", tmp_path / "other/b.jpg")
+    for other in (tmp_path / "other", Path("../../other")):
+        assert listing(images, other / "a.1.jpg") == ["a.1.jpg"]
+        with pytest.raises(InputError, match="1 of the 2 images"):
+            listing(images, other / "a.1.jpg", other / "b.jpg")
+    with pytest.raises(InputError, match="1 of the 1 images"):
+        listing(images, tmp_path / "other/b.jpg")
+
+
+def test_relative_names_may_start_from_a_folder_that_has_none_of_the_images(images):
+    (folder := images.parent / "annotations").mkdir()
+    assert coco(folder, {"file_name": "../val/a.1.jpg"}).images[0].path.samefile(images / "a.1.jpg")
+
+
+def test_subfolders_tell_images_of_one_name_apart(images):
+    copied(images, images / "north/a.1.jpg", images / "south/a.1.jpg")
+    names = "/mnt/south/a.1.jpg", "D:\\north\\a.1.jpg", "/mnt/a.1.jpg"
+    assert listing(images, *names) == ["south/a.1.jpg", "north/a.1.jpg", "a.1.jpg"]
+    assert listing(images, images / "north/a.1.jpg") == ["north/a.1.jpg"]
+    with pytest.raises(InputError, match="names both"):
+        listing(images, "/east/a.1.jpg", "/west/a.1.jpg")
+    (images / "a.1.jpg").unlink()
+    with pytest.raises(InputError, match="more than once"):
+        listing(images, "/mnt/a.1.jpg")
+
+
+def test_an_image_with_two_sets_of_labels_is_refused(images):
+    with pytest.raises(InputError, match="more than once, with different labels"):
+        listing(images, "a.1.jpg", "a.1.jpg")
+
+
+@given(st.integers(-720, 720))
+def test_a_rotated_box_is_scored_by_its_upright_bounds(images, degrees):
+    corners = cv2.boxPoints(((100, 50), (30, 120), degrees)).clip(0, (200, 100))
+    upright = degrees % 180 == 0  # which is left as it is, even outside the image
+    expected = [85, -10, 115, 110] if upright else [*corners.min(axis=0), *corners.max(axis=0)]
+    label = {"bbox": [85, -10, 30, 120], "segmentation": [], "attributes": {"occluded": False, "rotation": degrees}}
+    np.testing.assert_allclose(coco(images, annotation=label).images[0].labels.xyxy, [expected], atol=1e-3)
+
+
+def annotations(*changes):
+    return [{"image_id": 0, "category_id": 3, "bbox": [80, 25, 40, 50]} | change for change in changes]
+
+
+def test_cvats_painted_masks_are_objects_and_other_crowds_are_not(images):
+    crowd = {"iscrowd": 1, "segmentation": {"size": [100, 200], "counts": [20000]}}
+    painted = crowd | {"attributes": {"occluded": False}}
+    for changes, expected in (
+        ([painted, painted], [False, False]),
+        ([crowd, {"ignore": 1}], [True, True]),
+        ([painted, {}], [True, False]),
+    ):
+        assert coco(images, annotations=annotations(*changes)).images[0].labels.crowd.tolist() == expected
+
+
+def test_corners_are_not_taken_for_sizes(images):
+    assert coco(images, annotations=annotations(*[{"bbox": [10, 10, 150, 80]}] * 5)).most_objects == 5
+    assert coco(images, annotations=annotations(*[{"bbox": [150, 10, 90, 80]}] * 5)).most_objects == 5
+    with pytest.raises(InputError, match="two corners"):
+        coco(images, annotations=annotations(*[{"bbox": [80, 25, 120, 75]}] * 4, {"bbox": [90, 50, 190, 95]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("images/val/_darknet.labels", "cat\ndog"),
+        ("images/val/_classes.txt", "cat\ndog"),
+        ("images/pets.names", "cat\ndog"),
+        ("labels.txt", "cat\ndog"),
+        ("classes.json", '["cat", "dog"]'),
+        ("pets.yaml", "val: images/val\nnames: [cat, dog]"),
+        ("My Pets.YML", "\ufeff  names:\r\n    1: dog\r\n    0: cat"),
+        ("images/pets.yaml", '{"nc": 2, "names": ["cat", "dog"]}'),
+    ],
+)
+def test_class_names_are_found_among_other_files(images, tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    (images / "args.yaml").write_text("classes: [0, 2]\nmodel:\n  names: [a, b]")
+    (images / "chart.yaml").write_text("{{ not: [yaml")
+    dataset = yolo(images, "1 0.5 0.5 0.2 0.5")
+    assert (dataset.names, dataset.names_file, dataset.images_left_out) == ({0: "cat", 1: "dog"}, tmp_path / name, 0)
+
+
+def test_names_beside_the_images_serve_labels_elsewhere(images, tmp_path):
+    (labels := tmp_path / "a/b/c").mkdir(parents=True)
+    (labels / "A.1.txt").write_text("1 0.5 0.5 0.2 0.5")
+    (images / "_darknet.labels").write_text("cat\ndog")
+    dataset = read_yolo(images, labels)
+    assert (dataset.names, dataset.classes) == ({0: "cat", 1: "dog"}, [1])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"names: [dog, cat]", "list different classes"),
+        (b"names: [cat, dog", r"b\.yaml"),
+        ("names: [cat, dog]".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_unclear_class_names_are_refused_until_one_file_is_named(images, content, cause):
+    (images / "a.yaml").write_text("names: [cat, dog]")
+    (images / "b.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        yolo(images, "1 0.5 0.5 0.2 0.5")
+    assert read_yolo(images, names=images / "a.yaml").names == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_of_several_datasets_yaml_files_the_one_that_names_the_images_is_read(tmp_path, beside):
+    (images := tmp_path / "pets/images/val").mkdir(parents=True)
+    Image.new("RGB", (200, 100)).save(images / "a.1.jpg")
+    folder, root = (tmp_path, "/content/datasets/pets") if beside else (tmp_path / "pets", ".")
+    (folder / "cars.yaml").write_text("path: ../cars\nval: images/val\nnames: [car, bus]")
+    assert yolo(images, "1 0.5 0.5 0.2 0.5").names == (None if beside else {0: "car", 1: "bus"})
+    (folder / "mine.yaml").write_text(f"path: {root}\nval: [images/val]\nnames: [cat, dog]")
+    assert read_yolo(images).names == {0: "cat", 1: "dog"}

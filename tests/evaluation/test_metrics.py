@@ -46,3 +46,9 @@ def test_one_models_detections_serve_as_anothers_labels():
 def test_labels_with_no_object_are_refused():
     with pytest.raises(InputError, match="no object"):
         score([found()], [found((BOX, 0.9, 0))])
+
+
+def test_more_poses_than_cocos_limit_are_all_scored():
+    poses = found(*(([100 * row, 0, 100 * row + 50, 50], 0.9, 0) for row in range(30)))
+    poses.keypoints = np.repeat(np.c_[poses.xyxy[:, :2] + 9, np.ones(30)][:, None], 17, axis=1)
+    assert score([poses], [poses]).keypoints.map50_95 == pytest.approx(1)

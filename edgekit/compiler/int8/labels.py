@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edgekit.compiler.network import Network
 from edgekit.errors import InputError
-from edgekit.evaluation import COCO_OPTIONS, Dataset, match_classes, read_coco, read_labelled_image, score_matched
+from edgekit.evaluation import Dataset, match_classes, read_coco, read_labelled_image, score_matched, scoring_options
 from edgekit.evaluation.metrics import answers
 from edgekit.progress import Progress, silent, tracked
 
@@ -24,8 +24,10 @@ class Labelled:
         """The mAP50-95 of the boxes, and then that of the masks or keypoints, where the labels have them too."""
         if len(network.spec.recipes) > 1:
             raise InputError("COCO labels name one image each, and this model takes several. Leave out --coco.")
+        options = scoring_options(self.dataset, network.spec.names, self.classes)
         images = tracked(self.dataset.images, stage, progress)
-        found = [answers(network.detect([read_labelled_image(image)], COCO_OPTIONS)) for image in images]
+        frames = (read_labelled_image(image, network.spec.scaling) for image in images)
+        found = [answers(network.detect([frame], options)) for frame in frames]
         scores = score_matched(self.dataset, self.classes, found)
         return [100 * one.map50_95 for one in (scores, scores.masks, scores.keypoints) if one]
 

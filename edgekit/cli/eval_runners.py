@@ -1,0 +1,61 @@
+"""The runners that `edgekit eval` scores. On a CPU they run an FP16 bundle's FP16 graph, and say so."""
+
+import os
+from dataclasses import dataclass
+
+from edgekit import detector
+from edgekit.bundle import Bundle, Precision
+from edgekit.errors import needing_extras
+from edgekit.runtime import segmenter
+from edgekit.runtime.cpu.pipeline import CpuPipeline
+from edgekit.runtime.loading import Loaded
+from edgekit.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What a score comes from."""
+
+    graph: str  # a file in the bundle
+    precision: Precision
+    device: str
+    simulated: bool  # the arithmetic is FP32, and each result is rounded to this precision
+
+    def __str__(self) -> str:
+        return f"{self.graph}, {'simulated ' * self.simulated}{self.precision.upper()} on {self.device}"
+
+
+class _Scored(Runner):
+    _converted = False  # from a model file, for which the user chose no precision
+
+    @property
+    def ran(self) -> Ran:
+        simulated = self.device == "cpu" and self.precision != "fp32"
+        return Ran(self._model.loaded.graph.file, self.precision, self.device, simulated)
+
+    def _open(self, model: str | os.PathLike[str]) -> Bundle:
+        self._converted = not os.path.isdir(model)  # noqa: PTH112 (Path's can raise)
+        return super()._open(model)
+
+    def _load(self, bundle: Bundle, device: str) -> Loaded:
+        loaded = super()._load(bundle, device)
+        graph = next((one for one in bundle.manifest.graphs if one.gpu and not one.plugins), loaded.graph)
+        if loaded.device != "cpu" or graph.precision != "fp16" or self._converted:
+            return loaded
+        loaded.pipeline.close()
+        with needing_extras():
+            import onnx
+
+            from edgekit.compiler.half import with_half_rounding
+            from edgekit.compiler.network import Network
+
+        rounded = with_half_rounding(Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec))
+        return loaded._replace(graph=graph, pipeline=CpuPipeline(rounded.session, rounded.spec))
+
+
+class ScoredDetector(_Scored, detector.Detector):
+    pass
+
+
+class ScoredSegmenter(_Scored, segmenter.Segmenter):
+    pass
