@@ -1,11 +1,15 @@
 """Every expected failure. A message names the cause and then the fix."""
 
+import textwrap
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _EXTRAS = {
     **dict.fromkeys(("faster_coco_eval", "huggingface_hub", "onnx", "onnx_ir", "onnxsim", "yaml"), "convert"),
     **dict.fromkeys(("onnxscript", "torch"), "torch"),
+    **dict.fromkeys(("timm", "transformers"), "transformers"),
+    **dict.fromkeys(("norfair", "supervision"), "scene"),
 }
 
 
@@ -42,14 +46,35 @@ class DeviceLostError(InferenceError):
 
 
 @contextmanager
-def needing_extras() -> Iterator[None]:
-    """Turns a failed import of an optional package into the command that installs it."""
+def needing_extras(extra: str | None = None) -> Iterator[None]:
+    """Explains a failed import of an optional package: how to install it or, if it is there, why it does not load."""
     try:
         yield
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+    except EdgekitError:
+        raise
+    except Exception as error:  # a package with a broken library or dependency may raise anything on import
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, ModuleNotFoundError) and cause.name in _EXTRAS:
+            raise EdgekitError(
+                f"This needs the package {cause.name}, which is not installed; running a bundle does not."
+                f" Run `pip install 'edgekit[{extra or _EXTRAS[cause.name]}]'`."
+            ) from None
+        if not (package := _package_that_failed(error)):
             raise
+        reason = textwrap.shorten(f"{type(cause).__name__}: {cause}", 500).rstrip(".")
         raise EdgekitError(
-            f"This needs the package {error.name}, which is not installed; running a bundle does not."
-            f" Run `pip install 'edgekit[{_EXTRAS[error.name]}]'`."
-        ) from None
+            f"The package {package} is installed but does not load: {reason}."
+            " Repair or reinstall what that names; `pip check` lists missing and mismatched packages."
+        ) from error
+
+
+def _package_that_failed(error: Exception) -> str | None:
+    """The optional package that was being imported, or whose own late import failed."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"]
+    if isinstance(error, ImportError):
+        modules += [frames[-1].f_globals.get("__name__"), error.name]
+    packages = (str(module).partition(".")[0] for module in modules)
+    return next((package for package in packages if package in _EXTRAS), None)

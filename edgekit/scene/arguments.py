@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from edgekit.errors import EdgekitError, InputError
+from edgekit.errors import InputError, needing_extras
 
 Array = NDArray[np.float64]
 
@@ -38,10 +38,8 @@ def coordinates(values: ArrayLike, axes: int = 2) -> Array:
 
 
 def extra(package: str) -> Any:
-    try:
+    with needing_extras():
         return importlib.import_module(package)
-    except ImportError as error:
-        raise EdgekitError(f"Cannot import {package}: {error}. Run: pip install 'edgekit[scene]'") from None
 
 
 def _numbers(name: str, values: ArrayLike) -> Array:

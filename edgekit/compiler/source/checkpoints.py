@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from edgekit.errors import ModelError
+from edgekit.errors import EdgekitError, ModelError, needing_extras
 
 # By kind: the class that loads it, its input's name, and each of its outputs' names there and in the graph.
 _KINDS = {
@@ -13,22 +13,22 @@ _KINDS = {
 }
 
 
-def export_checkpoint(repo: str, revision: str | None, size: tuple[int, int], path: Path, kind: str) -> None:
+def export_checkpoint(
+    repo: str, revision: str | None, size: tuple[int, int], path: Path, kind: str, offline: bool = False
+) -> None:
     loader, input_name, outputs = _KINDS[kind]
     try:
-        import torch
-        import transformers
+        with needing_extras("transformers"):
+            import torch
+            import transformers
 
-        from edgekit.layers.export import export
+            from edgekit.layers.export import export
 
-        network = getattr(transformers, loader).from_pretrained(
-            repo, revision=revision, trust_remote_code=False, attn_implementation="eager"
-        )
-    except ImportError as error:
-        raise ModelError(
-            f"hf://{repo} is a transformers checkpoint, and exporting it needs {error.name or 'more packages'}."
-            " Run `pip install 'edgekit[transformers]'`."
-        ) from None
+            network = getattr(transformers, loader).from_pretrained(
+                repo, revision=revision, local_files_only=offline, trust_remote_code=False, attn_implementation="eager"
+            )
+    except EdgekitError as error:
+        raise ModelError(f"hf://{repo} is a transformers checkpoint, which must be exported. {error}") from error
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(

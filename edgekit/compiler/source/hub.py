@@ -1,61 +1,51 @@
 """Models on the Hugging Face Hub: an ONNX file there, or a transformers checkpoint, which is exported."""
 
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
-from edgekit.bundle import Task, cache_folder, sha256
+from edgekit.bundle import Task, cache_folder, sha256, write_file
 from edgekit.compiler.source.checkpoints import export_checkpoint
 from edgekit.compiler.source.reading import USUAL_SIZE_KEY
+from edgekit.compiler.source.repository import Repository, open_repository
 from edgekit.errors import ModelError
 
-_ADDRESS = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[\w.-]+))?(?:/(?P<file>.+\.onnx))?/?")
 _MAIN_FILES = ("model.onnx", "onnx/model.onnx")
 
 
 def fetch(address: str, size: tuple[int, int] | None, task: Task = "detect") -> tuple[Path, dict[str, str]]:
     """The ONNX file of `owner/name[@revision][/file.onnx]`, and the metadata that its configuration amounts to."""
-    if not (parts := _ADDRESS.fullmatch(address)):
-        raise ModelError(
-            f"hf://{address} is not a model's address. Write hf://owner/name or hf://owner/name/file.onnx."
-        )
-    repo = parts["repo"]
-    with _reaching(repo):
-        info = huggingface_hub.model_info(repo, revision=parts["revision"])
-        files = [entry.rfilename for entry in info.siblings or ()]
-
-        def download(file: str) -> Path:
-            return Path(huggingface_hub.hf_hub_download(repo, file, revision=parts["revision"]))
-
-        def settings_in(file: str) -> dict[str, Any]:
-            return json.loads(download(file).read_bytes()) if file in files else {}
-
-        config, processor = settings_in("config.json"), settings_in("preprocessor_config.json")
+    with open_repository(address) as (repository, named):
+        config, processor = repository.settings("config.json"), repository.settings("preprocessor_config.json")
         size = size or (_backbone_size(config, processor) if task == "tensor" else None) or _size_in(processor)
         metadata = _metadata(config, processor)
-        if chosen := _onnx_file(repo, files, parts["file"]):
-            for weights in {f"{chosen}_data", f"{chosen}.data"}.intersection(files):
-                download(weights)
-            return download(chosen), metadata | ({USUAL_SIZE_KEY: json.dumps(size)} if size else {})
+        if chosen := _onnx_file(repository.name, repository.files, named):
+            for weights in {f"{chosen}_data", f"{chosen}.data"}.intersection(repository.files):
+                repository.path_of(weights)
+            return repository.path_of(chosen), metadata | ({USUAL_SIZE_KEY: json.dumps(size)} if size else {})
+        if repository.snapshot and not (config and size):
+            raise ModelError("It holds no model.")
+    return _exported(repository, config, size, task), metadata
+
+
+def _exported(repository: Repository, config: dict[str, Any], size: tuple[int, int] | None, task: Task) -> Path:
     if not (config and size):
         raise ModelError(
-            f"hf://{repo} holds neither an ONNX file nor a transformers image model."
+            f"hf://{repository.name} holds neither an ONNX file nor a transformers image model."
             " Export it to ONNX with the code that trained it, and give that file."
         )
     if task not in ("detect", "tensor"):
         raise ModelError(f"A checkpoint is not exported for --task {task}. Export it with edgekit.export first.")
     classifies = "pretrained_cfg" in config or "ForImageClassification" in str(config.get("architectures"))
     kind = "detector" if task == "detect" else "classifier" if classifies else "backbone"
-    digest = sha256(f"{repo}@{info.sha}".encode())[:16]
-    path = cache_folder() / "exports" / f"{digest}-{kind}-{size[0]}x{size[1]}.onnx"
-    if not path.exists():
-        export_checkpoint(repo, parts["revision"], size, path, kind)
-    return path, metadata
+    path = cache_folder() / "exports" / f"{repository.key}-{kind}-{size[0]}x{size[1]}.onnx"
+    with suppress(OSError):  # an export that is missing or damaged is made again
+        if path.with_suffix(".sha256").read_bytes() == sha256(path.read_bytes()).encode():
+            return path
+    export_checkpoint(repository.name, repository.revision, size, path, kind, offline=bool(repository.snapshot))
+    write_file(path.with_suffix(".sha256"), sha256(path.read_bytes()).encode())
+    return path
 
 
 def _onnx_file(repo: str, files: list[str], named: str | None) -> str | None:
@@ -97,16 +87,3 @@ def _metadata(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, st
                 recipe[key] = [round(value * unit, 4) for value in values]
         metadata["edgekit.recipe"] = json.dumps(recipe)
     return metadata
-
-
-@contextmanager
-def _reaching(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # the hub client, its HTTP library and the files' own faults share no other base
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise ModelError(
-            f"Cannot get hf://{repo}: {reason}. Check the name and the network; a private model needs `hf auth login`."
-        ) from None
