@@ -63,11 +63,14 @@ def convert(
     The options are those of `edgekit convert`; `frame` and `size` are (width, height) or "WxH". What the command would
     print is in the bundle's `manifest.report`, and what needs attention is also logged to the "edgekit" logger.
     """
+    from edgekit.runtime.arguments import parse_size, refuse_camera
+
+    for path in (model, output):
+        refuse_camera(path, "Name a file.")
     with needing_extras():
         from edgekit.compiler.convert import convert as compile_model
         from edgekit.compiler.recipes import Overrides
         from edgekit.compiler.settings import Settings, parse_outputs, parse_scaling
-        from edgekit.runtime.arguments import parse_size
 
         settings = Settings(
             precision=precision,
@@ -100,6 +103,9 @@ def convert(
 
 def export(module: Any, example: Any, path: StrPath | None = None, **options: Any) -> Path:
     """Write a `torch.nn.Module` as ONNX, checked on inputs that were not traced. See `edgekit.layers.export`."""
+    from edgekit.runtime.arguments import refuse_camera
+
+    refuse_camera(path, "Name a file.")
     with needing_extras():
         from edgekit.layers.export import export as export_module
 

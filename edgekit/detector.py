@@ -20,6 +20,7 @@ class Detector(detector.Detector):
     """Runs a bundle or an ONNX file: on the GPU through TensorRT or, where there is no NVIDIA GPU, on the CPU."""
 
     _watched: Sequence["Feeds"] = ()
+    _watches_ended = False
 
     def watch(
         self,
@@ -41,7 +42,7 @@ class Detector(detector.Detector):
         running = [earlier for earlier in self._watched if not earlier.stopped]
         watch = feeds.start(self, running, conf=conf, classes=reusable(classes), tile=tile)
         self._watched = [*running, feeds]
-        if self._closed:  # meanwhile, by another thread or a signal handler
+        if self._watches_ended:  # meanwhile, by another thread or a signal handler
             feeds.stop()
         return watch
 
@@ -53,7 +54,8 @@ class Detector(detector.Detector):
 
     def close(self) -> None:
         """Stop watching, finish the work under way and free the memory."""
-        for feeds in self._watched:
+        self._watches_ended = True
+        for feeds in self._watched:  # first, so that they end quietly and not with the closed error
             feeds.stop()
         super().close()
 

@@ -16,12 +16,13 @@ def command(
     conf: Conf = 0.25,
 ) -> None:
     """Write a self-contained ONNX model, as a Triton model repository or with a DeepStream configuration."""
-    from edgekit.bundle import Bundle
+    from edgekit.bundle import with_one_version
     from edgekit.runtime.arguments import fraction
     from edgekit.serving.package import package
 
-    opened = Bundle.open(bundle)
-    graph, recipe = package(opened, target.lower(), output, fraction("--conf", conf)), opened.manifest.spec.recipes[0]
+    conf = fraction("--conf", conf)
+    opened, graph = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
+    recipe = opened.manifest.spec.recipes[0]
     fit = recipe.fit if recipe.fit == "stretch" else f"{recipe.fit}, padded with {recipe.pad}"
     console.say(f"Input   {recipe.width}x{recipe.height} {recipe.color.upper()} planes from 0 to 255; {fit}")
     console.say("Output  scores, class ids, and boxes as y1, x1, y2, x2 in shares of the input, best first")

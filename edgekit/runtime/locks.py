@@ -14,8 +14,8 @@ class Lock:
 
     def __init__(self) -> None:
         # An RLock notes its owner in the same step as it is taken, so no signal handler can come between the two.
-        self._lock: Any = threading.RLock()
-        self.held_by_this_thread: Callable[[], bool] = self._lock._is_owned
+        self._lock = threading.RLock()
+        self.held_by_this_thread: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
         if self.held_by_this_thread():

@@ -1,6 +1,7 @@
 """A Detector on an ONNX file converts it once for each content."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 import edgekit
 from edgekit import sample
+from edgekit.bundle import Bundle, publishing
 from edgekit.compiler import half
 from edgekit.conversion import cached_bundle
 from edgekit.errors import BundleError, ModelError
@@ -81,3 +83,34 @@ def test_a_missing_model_and_an_unusable_cache_say_what_to_do(tmp_path, monkeypa
     monkeypatch.setenv("EDGEKIT_CACHE", str(tmp_path / "file"))
     with pytest.raises(BundleError, match="EDGEKIT_CACHE"):
         cached_bundle(sample.MODEL)
+
+
+def test_any_damage_to_a_cached_bundle_is_repaired(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEKIT_CACHE", str(tmp_path / "cache"))
+    whole, count, conversions = cached_bundle(sample.MODEL), count_in(sample.MODEL), []
+    kept = shutil.copytree(whole.path, tmp_path / "kept")
+
+    def convert(model, place, build):
+        """The same files again, without the seconds that a conversion takes."""
+        conversions.append(place)
+        with publishing(place) as draft:
+            shutil.copytree(kept, draft, dirs_exist_ok=True)
+        return Bundle.open(place)
+
+    (whole.path / "model.onnx").write_bytes(b"")
+    assert count_in(sample.MODEL) == count
+    monkeypatch.setattr("edgekit.conversion.convert", convert)
+    for name in [file.name for file in kept.iterdir()]:
+        file, content = whole.path / name, (kept / name).read_bytes()
+        for damaged in (None, content[: len(content) // 2], content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]):
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            assert count_in(sample.MODEL) == count
+            assert (file.read_bytes(), conversions) == (content, [whole.path])
+            conversions.clear()
+    shutil.rmtree(whole.path)
+    whole.path.write_bytes(b"not a folder")
+    assert count_in(sample.MODEL) == count
+    for listing in (b"", b"null", b"[1]", b'["absent"]', b"\xff"):
+        next(whole.path.parent.glob("*.json")).write_bytes(listing)
+        assert count_in(sample.MODEL) == count
+    assert len(conversions) == 1
