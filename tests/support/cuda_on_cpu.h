@@ -145,7 +145,11 @@ int launch(void (*function)(Parameters...), const unsigned* sizes, bool reverse,
 using std::isfinite;
 using std::max;
 using std::min;
+#ifdef __aarch64__
+using __half = __fp16;  // on ARM, C++ has _Float16 only from GCC 13
+#else
 using __half = _Float16;
+#endif
 inline float __half2float(__half value) { return value; }
 inline __half __float2half(float value) { return (__half)value; }
 inline float __uint_as_float(unsigned bits) { float value; return memcpy(&value, &bits, 4), value; }

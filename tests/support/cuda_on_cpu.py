@@ -2,11 +2,16 @@
 
 import ctypes
 import functools
+import hashlib
+import platform
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+
+_HEADER = Path(__file__).with_suffix(".h")
+_BUILT = Path(__file__).parents[2] / "build" / "tests"  # kept, so that child processes need not compile again
 
 
 @functools.cache
@@ -18,12 +23,18 @@ def compile_for_cpu(source, kernels, include=()):
         for index, name in enumerate(kernels)
     ]
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-ffp-contract=off", "-fno-strict-aliasing"]
-    flags += ["-include", Path(__file__).with_suffix(".h"), *(f"-I{folder}" for folder in include)]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernels.so")
-        text = "\n".join([source, *entries])
-        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", library], input=text, text=True, check=True)
-        loaded = ctypes.CDLL(str(library))
+    text = "\n".join([source, *entries])
+    headers = [_HEADER, *sorted(path for folder in include for path in Path(folder).rglob("*") if path.is_file())]
+    inputs = repr((text, flags, platform.machine(), [path.read_bytes() for path in headers]))
+    library = _BUILT / f"kernels-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.so"
+    if not library.exists():
+        _BUILT.mkdir(parents=True, exist_ok=True)
+        flags += ["-include", _HEADER, *(f"-I{folder}" for folder in include)]
+        with tempfile.TemporaryDirectory(dir=_BUILT) as folder:
+            draft = Path(folder, library.name)
+            subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", draft], input=text, text=True, check=True)
+            draft.replace(library)
+    loaded = ctypes.CDLL(str(library))
     return {name: functools.partial(_launch, loaded[f"launch_{index}"]) for index, name in enumerate(kernels)}
 
 
