@@ -9,6 +9,7 @@ from edgekit.serving.model import BOXES, CLASSES, SCORES
 
 _DEEPSTREAM_COLORS = ("rgb", "bgr", "gray")
 _DEEPSTREAM_PARSERS = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so"
+_DEEPSTREAM_MODES = {"fp32": 0, "fp16": 2}
 _NMS, _NO_CLUSTERING = 2, 4
 
 
@@ -32,13 +33,16 @@ def triton_files(name: str, model: onnx.ModelProto, spec: Spec) -> dict[str, byt
 def deepstream_files(model: onnx.ModelProto, spec: Spec, graph: Graph, conf: float) -> dict[str, bytes]:
     assert spec.head
     recipe, iou = spec.recipes[0], spec.head.iou
+    precision = "fp32" if graph.precision == "fp32" or graph.needs_fp32 else "fp16"
     lines = [
         "[property]",
         "gie-unique-id=1",
         "onnx-file=model.onnx",
+        # DeepStream saves its engine under this name, and builds it anew at every start unless it is named here.
+        f"model-engine-file=model.onnx_b{spec.batch}_gpu0_{precision}.engine",
         "labelfile-path=labels.txt",
         f"batch-size={spec.batch}",
-        f"network-mode={2 if graph.precision != 'fp32' and not graph.needs_fp32 else 0}",
+        f"network-mode={_DEEPSTREAM_MODES[precision]}",
         "network-type=0",
         f"num-detected-classes={len(spec.names)}",
         "net-scale-factor=1",

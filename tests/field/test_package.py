@@ -85,6 +85,7 @@ def test_a_deepstream_configuration_follows_the_recipe_and_its_model_builds(bund
         "num-detected-classes": "5",
         "batch-size": "2",
         "network-mode": "2",
+        "model-engine-file": "model.onnx_b2_gpu0_fp16.engine",
         "symmetric-padding": "1",
         "cluster-mode": "2",
     }
@@ -100,4 +101,6 @@ def test_names_stay_one_to_a_line_and_no_folder_is_replaced(tmp_path):
     toy = toy_bundle(tmp_path / "toy", Network(network.model, replace(network.spec, names=("a;b", "", "c\n[d]"))))
     assert run_cli("package", toy.path, "--for", "deepstream", "-o", tmp_path / "out").code == 0
     assert (tmp_path / "out/labels.txt").read_text() == "a,b\n1\nc [d]\n"
+    config = (tmp_path / "out/config_infer.txt").read_text().splitlines()
+    assert {"network-mode=0", "model-engine-file=model.onnx_b1_gpu0_fp32.engine"} <= set(config)
     assert "left alone" in run_cli("package", toy.path, "-o", toy.path).err
