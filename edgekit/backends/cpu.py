@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors, TensorType
+from edgekit.backends.offline_cores import check_onnxruntime, has_offline_cores
 from edgekit.errors import InferenceError
 
 _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
@@ -17,17 +18,25 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # newer versions would upload usage events
+    check_onnxruntime()
+    import onnxruntime
+
+    return onnxruntime
+
+
 class Session:
     """A loaded graph. A free axis has the size -1. `optimize=False` runs it node by node, just as it is written."""
 
     def __init__(self, model: bytes, *, optimize: bool = True) -> None:
-        import onnxruntime
-
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         if (threads := os.environ.get("EDGEKIT_THREADS", "")).isdecimal():
             options.intra_op_num_threads = int(threads)
-        elif usable_cores() < (os.cpu_count() or 1):
+        elif usable_cores() < (os.cpu_count() or 1) or has_offline_cores():
+            # Left to itself, ONNX Runtime ties its threads to cores that this process cannot use.
             options.intra_op_num_threads = usable_cores()
         # Workers that spin between runs take the cores from pre-processing and from the application.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,6 +1,8 @@
 """What a Jetson's files say about it. They are only ever read."""
 
+import platform
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +10,12 @@ ROOT = Path("/")
 
 # By L4T release; the first match counts.
 _JETPACKS = {
+    "32.": "4",
+    "34.": "5.0",
+    "35.1": "5.0",
     "35.": "5.1",
-    "36.2": "6.0",
-    "36.3": "6.0",
-    "36.4.0": "6.1",
+    **dict.fromkeys(("36.0", "36.2", "36.3"), "6.0"),
+    **dict.fromkeys(("36.4.0", "36.4.1", "36.4.2"), "6.1"),
     "36.": "6.2",
     "38.": "7.0 or 7.1",
     "39.2": "7.2",
@@ -19,12 +23,26 @@ _JETPACKS = {
 
 
 @dataclass(frozen=True)
+class PowerMode:
+    """One entry of nvpmodel.conf. Ids differ between modules: on an Orin Nano, 0 is not the fastest."""
+
+    id: int
+    name: str
+    all_cores: bool
+
+    @property
+    def command(self) -> str:
+        """A mode that switches GPU units on or off takes effect only with the reboot that nvpmodel offers."""
+        return f"sudo nvpmodel -m {self.id}"
+
+
+@dataclass(frozen=True)
 class Jetson:
     module: str | None
     l4t: str | None
-    package_releases: tuple[str, ...]  # of the installed nvidia-l4t packages: more than one is a half-done upgrade
+    package_releases: tuple[str, ...]  # of the installed nvidia-l4t packages
     power_mode: str | None
-    power_modes: dict[str, int]  # ids by name
+    fastest_mode: PowerMode | None  # it keeps every core on
     gpu_clock: str | None
     has_decoder: bool
 
@@ -32,37 +50,74 @@ class Jetson:
     def jetpack(self) -> str | None:
         return next((name for start, name in _JETPACKS.items() if self.l4t and self.l4t.startswith(start)), None)
 
+    @property
+    def extra(self) -> str:
+        """The extra that installs this JetPack's NumPy and CuPy. A container may hide the release."""
+        if self.l4t:
+            return "jetpack6" if int(self.l4t.partition(".")[0]) <= 36 else "jetpack7"
+        return "jetpack6" if "l4t-r36" in platform.release() or sys.version_info < (3, 12) else "jetpack7"
+
+
+def is_jetson(root: Path = ROOT) -> bool:
+    """Whether the hardware is one. JetPack's files do not tell, since an image that holds them is built elsewhere."""
+    return bool(
+        re.search("tegra|l4t", platform.release())  # NVIDIA's kernels, and Yocto's; a rebuilt one may have any name
+        or "nvidia,tegra" in read(root / "proc/device-tree/compatible")
+        or _module(root)
+        or any(root.glob("sys/bus/platform/devices/*.host1x"))  # Docker hides the device tree, but not this
+    )
+
 
 def find_jetson(root: Path = ROOT) -> Jetson | None:
-    module = read_match(root / "proc/device-tree/model", r"([^\0]*(?:Jetson|Orin)[^\0]*)")
+    """The board, or the JetPack of an image that is made for one."""
     release = re.match(r"# R(\d+) \(release\), REVISION: ([\d.]+)", read(root / "etc/nv_tegra_release"))
-    if not (module or release):
+    if not (release or is_jetson(root)):
         return None
     packages = _l4t_packages(read(root / "var/lib/dpkg/status"))
-    modes = re.findall(r"^< *POWER_MODEL ID=(\d+) NAME=(\S+?) *>", read(root / "etc/nvpmodel.conf"), re.MULTILINE)
+    modes = _power_modes(read(root / "etc/nvpmodel.conf"))
     current = read_match(root / "var/lib/nvpmodel/status", r"pmode:0*(\d+)")
     return Jetson(
-        module,
+        _module(root),
         f"{release[1]}.{release[2]}" if release else packages.get("nvidia-l4t-core"),
         tuple(sorted(set(packages.values()))),
-        next((name for number, name in modes if number == current), current),
-        {name: int(number) for number, name in modes},
+        next((mode.name for mode in modes if str(mode.id) == current), current),
+        max((mode for mode in modes if mode.all_cores), key=_speed, default=None),
         _gpu_clock(root),
-        any(root.glob("usr/lib/*/gstreamer-1.0/libgstnvvideo4linux2.so")),
+        any(any(root.glob(f"usr/lib/{folder}gstreamer-1.0/libgstnvvideo4linux2.so")) for folder in ("*/", "")),
     )
 
 
 def read(path: Path) -> str:
     """Empty where the file is missing, or belongs to a sensor that is off or needs root."""
     try:
-        return path.read_bytes().decode(errors="replace")
-    except (OSError, TypeError):  # a sensor with no value yet gives None
+        return (path.read_bytes() or b"").decode(errors="replace")  # None for EAGAIN, as from a zone that is off
+    except OSError:
         return ""
 
 
 def read_match(path: Path, pattern: str) -> str | None:
     match = re.search(pattern, read(path))
     return match[1] if match else None
+
+
+def _module(root: Path) -> str | None:
+    return read_match(root / "proc/device-tree/model", r"([^\0]*(?:Jetson|Orin)[^\0]*)")
+
+
+def _power_modes(conf: str) -> list[PowerMode]:
+    """A mode's settings run from its heading to the next heading."""
+    uncommented = re.sub(r"#.*", "", conf)
+    entries = re.findall(r"<\s*POWER_MODEL\s+ID=(\d+)\s+NAME=([^\s>]+)\s*>([^<]*)", uncommented)
+    return [
+        PowerMode(int(number), name, not re.search(r"CPU_ONLINE\s+\S+\s+0\b", settings))
+        for number, name, settings in entries
+    ]
+
+
+def _speed(mode: PowerMode) -> tuple[bool, bool, int]:
+    """MAXN_SUPER is above MAXN, which is above every mode with a power budget."""
+    budget = re.search(r"(\d+)W", mode.name)
+    return mode.name == "MAXN_SUPER", mode.name == "MAXN", int(budget[1]) if budget else 0
 
 
 def _l4t_packages(status: str) -> dict[str, str]:

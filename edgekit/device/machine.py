@@ -1,12 +1,12 @@
 """Asking NVIDIA's driver directly, so that a GPU is noticed even where CuPy or TensorRT is broken."""
 
 import ctypes
-import platform
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgekit.device.jetson import is_jetson as is_jetson
 from edgekit.errors import EngineError
 
 _STUB_LIBRARY, _NO_DEVICE, _NOT_INITIALIZED = 34, 100, 3
@@ -24,10 +24,6 @@ class GpuModel:
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.capability}, {self.multiprocessors} multiprocessors)"
-
-
-def is_jetson() -> bool:
-    return "tegra" in platform.release()
 
 
 def find_gpu() -> GpuModel | None:

@@ -3,6 +3,7 @@
 import statistics
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -38,14 +39,14 @@ def while_sensing(work: Callable[[], Result], root: Path = ROOT) -> tuple[Result
             if finished.wait(_INTERVAL):
                 return
 
-    thread = threading.Thread(target=sense, name="edgekit-sensors")
-    thread.start()
-    try:
-        result = work()
-    finally:
-        finished.set()
-        thread.join()
-    if _over_current_trips(root) > trips:
+    with ThreadPoolExecutor(1, "edgekit-sensors") as pool:
+        sensing = pool.submit(sense)
+        try:
+            result = work()
+        finally:
+            finished.set()
+    sensing.result()  # had it stopped early, its readings would not be the whole run's
+    if any(count > trips.get(path, count) for path, count in _over_current_trips(root).items()):
         causes.add("over-current")
     read_powers = [value for value in powers if value is not None]
     hottest = max((value for value in temperatures if value is not None), default=None)
@@ -72,8 +73,9 @@ def _cooling(root: Path) -> list[str]:
     return [kind for one in active if "freq" in (kind := read(one / "type").strip())]
 
 
-def _over_current_trips(root: Path) -> int:
-    return sum(_number(path) or 0 for path in root.glob("sys/class/hwmon/hwmon*/oc[123]_event_cnt"))
+def _over_current_trips(root: Path) -> dict[Path, int]:
+    counters = root.glob("sys/class/hwmon/hwmon*/oc[123]_event_cnt")
+    return {path: count for path in counters if (count := _number(path)) is not None}
 
 
 def _number(path: Path) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from edgekit.backends.offline_cores import OfflineCoresError
 from edgekit.device.jetson import Jetson
 from edgekit.doctor.facts import Facts
 
@@ -28,8 +29,8 @@ def examine(facts: Facts) -> list[Finding]:
         *([_cupy(facts)] if "cupy" in facts.libraries else ()),
         _numpy(facts),
         _opencv(facts),
-        _loads(facts, "ONNX Runtime", "onnxruntime", "pip install onnxruntime"),
-        _loads(facts, "Converter", "onnx", "pip install '.[convert]'  # in edgekit's checkout", "advice"),
+        _onnxruntime(facts),
+        _converter(facts),
         *_memory(facts),
         _plugins(facts),
     ]
@@ -37,25 +38,34 @@ def examine(facts: Facts) -> list[Finding]:
 
 def _board(jetson: Jetson) -> Iterator[Finding]:
     yield Finding("Module", jetson.module or "a Jetson whose name this container hides")
-    release = f"{jetson.jetpack or 'not known'} (L4T {jetson.l4t or 'not known'})"
-    if jetson.jetpack in ("5.1", "6.0"):
-        yield Finding("JetPack", f"{release} is too old", "problem", "Flash JetPack 6.1 or later with SDK Manager")
-    elif len(jetson.package_releases) > 1:
-        mixed = f"{release}, with packages of L4T {' and '.join(jetson.package_releases)} mixed"
-        yield Finding("JetPack", mixed, "problem", "sudo apt update && sudo apt dist-upgrade && sudo reboot")
-    else:
-        yield Finding("JetPack", release)
-    fastest = max((name for name in jetson.power_modes if "MAXN" in name), default=None)
-    mode = ", GPU ".join(filter(None, [jetson.power_mode or "not known", jetson.gpu_clock]))
-    if fastest and jetson.power_mode and jetson.power_mode != fastest:
-        fix = f"sudo nvpmodel -m {jetson.power_modes[fastest]} && sudo jetson_clocks"
-        yield Finding("Power mode", f"{mode}; {fastest} is faster", "advice", fix)
-    else:
-        yield Finding("Power mode", mode)
+    yield _jetpack(jetson)
+    yield _power_mode(jetson)
     if jetson.has_decoder:
         yield Finding("Hardware decoder", "nvv4l2decoder")
     else:
         yield Finding("Hardware decoder", "missing", "problem", "sudo apt install nvidia-l4t-gstreamer")
+
+
+def _jetpack(jetson: Jetson) -> Finding:
+    text = f"{jetson.jetpack or 'not known'} (L4T {jetson.l4t or 'not known'})"
+    if jetson.jetpack and jetson.jetpack < "6.1":
+        return Finding("JetPack", f"{text} is too old", "problem", "Flash JetPack 6.1 or later with SDK Manager")
+    if len(jetson.package_releases) > 1:
+        text += f", with packages of L4T {' and '.join(jetson.package_releases)}"
+    # Installing nvidia-jetpack mixes patch versions on a sound board. Two minor versions are a half-done upgrade.
+    if len({release.rpartition(".")[0] for release in jetson.package_releases}) > 1:
+        fix = "Finish the upgrade as the board's maker describes, or flash it again. Some makers forbid apt's upgrades"
+        return Finding("JetPack", f"{text} mixed", "problem", fix)
+    return Finding("JetPack", text)
+
+
+def _power_mode(jetson: Jetson) -> Finding:
+    text = ", GPU ".join(filter(None, [jetson.power_mode or "not known", jetson.gpu_clock]))
+    fastest = jetson.fastest_mode
+    if fastest and jetson.power_mode and jetson.power_mode != fastest.name:
+        fix = f"{fastest.command}  # let it reboot if it asks; after each boot: sudo jetson_clocks"
+        return Finding("Power mode", f"{text}; {fastest.name} is faster", "advice", fix)
+    return Finding("Power mode", text)
 
 
 def _gpu(facts: Facts) -> Finding:
@@ -110,6 +120,23 @@ def _opencv(facts: Facts) -> Finding:
     return _loads(facts, "OpenCV", "cv2", _SYSTEM_VENV if facts.isolated else fix)
 
 
+def _onnxruntime(facts: Facts) -> Finding:
+    if message := _offline_cores_message(facts, "onnxruntime"):
+        text, _, fix = message.rpartition(". ")
+        return Finding("ONNX Runtime", text, "advice" if facts.gpu else "problem", fix)
+    return _loads(facts, "ONNX Runtime", "onnxruntime", "pip install onnxruntime")
+
+
+def _converter(facts: Facts) -> Finding:
+    if _offline_cores_message(facts, "onnx"):
+        return Finding("Converter", "installed, but needs ONNX Runtime", "advice")
+    return _loads(facts, "Converter", "onnx", "pip install '.[convert]'  # in edgekit's checkout", "advice")
+
+
+def _offline_cores_message(facts: Facts, name: str) -> str:
+    return (facts.libraries[name].error or "").partition(f"{OfflineCoresError.__name__}: ")[2]
+
+
 def _memory(facts: Facts) -> Iterator[Finding]:
     if facts.free_memory is None:
         return
@@ -139,4 +166,4 @@ def _loads(facts: Facts, topic: str, name: str, fix: str, status: Literal["advic
 
 
 def _on_jetpack_6(facts: Facts) -> bool:
-    return bool(facts.jetson and (facts.jetson.l4t or "").startswith("36."))
+    return bool(facts.jetson and facts.jetson.extra == "jetpack6")

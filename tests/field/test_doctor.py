@@ -15,7 +15,7 @@ from edgekit.errors import EngineError
 from edgekit.layers.functions import LAYERS
 from edgekit.runtime.cuda.gpu import Gpu
 from edgekit.runtime.loading import verify
-from tests.field.jetson_trees import jetson_tree
+from tests.field.jetson_trees import NANO_MODES, NANO_SUPER_MODES, jetson_tree
 from tests.support.cli import run_cli
 
 JETPACK_6 = {
@@ -54,16 +54,24 @@ def test_a_jetsons_files_are_read(tmp_path):
     assert find_jetson(tmp_path).l4t == "39.2.1"
 
 
-def test_a_sound_jetson_gets_no_complaint(tmp_path):
-    assert complaints(tmp_path) == {}
+@pytest.mark.parametrize(
+    "tree",
+    [{}, {"kernel_l4t": "36.4.7"}, {"modes": NANO_MODES}, {"modes": NANO_SUPER_MODES, "mode": 2}],
+    ids=["as flashed", "mixed patch versions", "with no MAXN", "in MAXN_SUPER"],
+)
+def test_a_sound_jetson_gets_no_complaint(tmp_path, tree):
+    assert complaints(tmp_path, tree) == {}
 
 
 @pytest.mark.parametrize(
     ("trouble", "topic", "said"),
     [
         ({"tree": {"l4t": "36.3.0"}}, "JetPack", "problem: 6.0 (L4T 36.3.0) is too old"),
-        ({"tree": {"kernel_l4t": "36.4.7"}}, "JetPack", "36.4.3 and 36.4.7 mixed -> sudo apt update"),
-        ({"tree": {"mode": 2}}, "Power mode", "MAXN is faster -> sudo nvpmodel -m 0"),
+        ({"tree": {"l4t": "32.7.4"}}, "JetPack", "problem: 4 (L4T 32.7.4) is too old"),
+        ({"tree": {"kernel_l4t": "36.3.0"}}, "JetPack", "36.3.0 and 36.4.3 mixed -> Finish the upgrade as the board's"),
+        ({"tree": {"mode": 2}}, "Power mode", "MAXN is faster -> sudo nvpmodel -m 0  # let it reboot"),
+        ({"tree": {"modes": NANO_SUPER_MODES}}, "Power mode", "15W, GPU 306 to 1300 MHz; MAXN_SUPER is faster"),
+        ({"tree": {"modes": NANO_MODES, "mode": 1}}, "Power mode", "15W is faster -> sudo nvpmodel -m 0"),
         ({"libraries": {"numpy": Library("numpy", "2.2.6")}}, "NumPy", "-> pip install 'numpy<2'"),
         ({"libraries": {"cupy": Library("cupy", "14.0.1")}}, "CuPy", "-> pip install 'cupy-cuda12x<14'"),
         ({"libraries": {"cv2": Library("cv2", "4.12.0", "/app/.venv/cv2")}}, "OpenCV", "-> pip uninstall opencv"),
@@ -103,10 +111,6 @@ def test_every_plugin_has_a_bundle_that_tries_it_first(tmp_path):
         bundle = plugin_bundle(name, tmp_path / name)
         assert [graph.plugins for graph in bundle.manifest.graphs] == [("edgekit",), ()]
         assert verify(bundle, "cpu")[1].error < 1e-3
-
-
-def test_jetpack_6s_developer_preview_is_not_taken_for_a_later_release(tmp_path):
-    assert find_jetson(jetson_tree(tmp_path, l4t="36.2.0")).jetpack == "6.0"
 
 
 @pytest.mark.parametrize(
