@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON310 ?= python3.10
 RESULTS ?= results
-# JetPack's TensorRT and OpenCV are system packages.
-VENV_FLAGS := $(if $(findstring tegra,$(shell uname -r)),--system-site-packages)
+# On a Jetson, the extra for its JetPack, whose TensorRT and OpenCV are system packages.
+JETPACK := $(shell $(PYTHON) -c "from edgekit.device.jetson import find_jetson as f; j = f(); print(j.extra if j else '')")
+VENV_FLAGS := $(if $(JETPACK),--system-site-packages)
+EXTRAS := convert,$(or $(JETPACK),opencv)
 GPU_PYTHON ?= $(firstword $(wildcard $(VENV)-bench/bin/python $(BIN)/python) $(PYTHON))
 # Two test processes of one thread each are faster than one of two.
 ONE_THREAD := EDGEKIT_THREADS=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
@@ -63,7 +65,7 @@ system-packages:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --editable ".[convert]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 $(VENV)/.development: requirements-dev.txt $(VENV)/.installed
@@ -72,12 +74,12 @@ $(VENV)/.development: requirements-dev.txt $(VENV)/.installed
 
 $(VENV)-jetpack6/.installed: pyproject.toml
 	$(PYTHON310) -m venv $(VENV)-jetpack6
-	$(VENV)-jetpack6/bin/python -m pip install --quiet --no-compile --editable ".[convert]" "numpy<2" hypothesis pytest
+	$(VENV)-jetpack6/bin/python -m pip install --quiet --no-compile --editable ".[convert,opencv]" "numpy<2" hypothesis pytest
 	touch $@
 
 # The peers bring their own OpenCV and PyTorch, so they get an environment of their own.
 $(VENV)-bench/.installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)-bench
 	$(VENV)-bench/bin/python -m pip install --quiet --upgrade pip
-	$(VENV)-bench/bin/python -m pip install --quiet --editable ".[convert]" --requirement benchmarks/requirements.txt
+	$(VENV)-bench/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]" --requirement benchmarks/requirements.txt
 	touch $@
