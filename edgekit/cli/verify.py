@@ -12,8 +12,7 @@ def command(
     device: Device = "auto",
 ) -> None:
     """Check every file of a bundle and run its self-test on this machine. Nothing is built or changed."""
-    from edgekit.bundle import Bundle
     from edgekit.runtime.loading import verify
 
-    loaded, verdict = verify(Bundle.open(bundle), device)
+    loaded, verdict = verify(bundle, device)
     console.say(f"{verdict} ({loaded.graph.precision.upper()}, {loaded.device})")

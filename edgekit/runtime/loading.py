@@ -2,10 +2,12 @@
 
 import os
 import re
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from edgekit.backends.cpu import Session
-from edgekit.bundle import Bundle, Graph
+from edgekit.backends.offline_cores import OfflineCoresError
+from edgekit.bundle import Bundle, Graph, with_one_version
 from edgekit.bundle.reader import ManifestChangedError, damaged
 from edgekit.device import GpuModel, find_gpu
 from edgekit.errors import EngineError, InputError
@@ -15,11 +17,15 @@ from edgekit.runtime.options import Options
 from edgekit.runtime.pipeline import Pipeline, check_fits
 from edgekit.runtime.selftest import SelfTest, Verdict
 
+if TYPE_CHECKING:
+    from edgekit.runtime.engines.store import Record
+
 
 class Loaded(NamedTuple):
     device: str  # "cpu", "cuda" or "dla:N"
     graph: Graph
     pipeline: Pipeline
+    record: "Record | None" = None  # the engine's; None on the CPU
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
@@ -27,7 +33,8 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     try:
         return Bundle.open(path)
     except ManifestChangedError as error:
-        check_fits(error.bundle.manifest.spec, Session(error.bundle.read(cpu_graph(error.bundle).file)))
+        with suppress(OfflineCoresError):
+            check_fits(error.bundle.manifest.spec, Session(error.bundle.read(cpu_graph(error.bundle).file)))
         raise
 
 
@@ -43,15 +50,18 @@ def load(bundle: Bundle, device: str, options: Options, build: bool, decode: Dec
     return Loaded("cpu", graph, CpuPipeline(Session(bundle.read(graph.file)), bundle.manifest.spec, decode))
 
 
-def verify(bundle: Bundle, device: str = "auto") -> tuple[Loaded, Verdict]:
+def verify(source: str | os.PathLike[str] | Bundle, device: str = "auto") -> tuple[Loaded, Verdict]:
     """Check every file, and self-test what a Detector would load. Returns that, closed, and the verdict."""
-    for name in bundle.manifest.files:
-        bundle.read(name)
-    loaded = load(bundle, device, Options(), build=False)
-    try:
-        return loaded, self_test(bundle, loaded)
-    finally:
-        loaded.pipeline.close()
+
+    def verify_version(bundle: Bundle) -> tuple[Loaded, Verdict]:
+        bundle.check_files()
+        loaded = load(bundle, device, Options(), build=False)
+        try:
+            return loaded, self_test(bundle, loaded)
+        finally:
+            loaded.pipeline.close()
+
+    return with_one_version(source, verify_version)
 
 
 def self_test(bundle: Bundle, loaded: Loaded) -> Verdict:
@@ -68,19 +78,14 @@ def cpu_graph(bundle: Bundle) -> Graph:
 def _on_gpu(
     bundle: Bundle, gpu: GpuModel, dla: int | None, options: Options, build: bool, decode: DecodeFunction | None
 ) -> Loaded:
-    from edgekit.backends.tensorrt.executor import TensorRTExecutor
     from edgekit.runtime.cuda.gpu import Gpu
     from edgekit.runtime.cuda.pipeline import CudaPipeline
-    from edgekit.runtime.engines import usable_engine
+    from edgekit.runtime.engines import load_executor, usable_engine
 
-    _, plan, record = usable_engine(bundle, gpu, build, dla)
+    engine, device = usable_engine(bundle, gpu, build, dla), Gpu()
+    record = engine.record
     mapped = bool(record.trial and record.trial.mapped_input)
     pipeline = CudaPipeline(
-        Gpu(),
-        lambda: TensorRTExecutor(plan, bool(record.graph.plugins), dla),
-        bundle.manifest.spec,
-        options,
-        decode,
-        mapped,
+        device, lambda: load_executor(device, engine), bundle.manifest.spec, options, decode, mapped
     )
-    return Loaded("cuda" if dla is None else f"dla:{dla}", record.graph, pipeline)
+    return Loaded("cuda" if dla is None else f"dla:{dla}", record.graph, pipeline, record)
