@@ -88,7 +88,11 @@ class Scaling:
     def to_bytes(self, counts: NDArray[Any]) -> NDArray[np.uint8]:
         low, high = self.low, self.high
         if self.percentiles:
-            below = np.bincount(counts.ravel()).cumsum()
-            low, high = below.searchsorted([max(1, round(end / 100 * counts.size)) for end in (low, high)]).tolist()
+            values = (counts[..., :3] if counts.ndim == 3 else counts).ravel()  # without alpha
+            ranks = np.array([max(1, round(end / 100 * values.size)) for end in (low, high)])
+            if values.dtype == np.uint16:  # counting is faster than sorting
+                low, high = np.bincount(values).cumsum().searchsorted(ranks).tolist()
+            else:
+                low, high = np.partition(values, ranks - 1)[ranks - 1].tolist()
         scaled = (counts - np.float32(low)) * np.float32(255 / (high - low or 1))
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)

@@ -1,5 +1,6 @@
 """The `edgekit` command. Each command is a module here, which imports anything heavy only when it runs."""
 
+import errno
 import importlib
 import io
 import logging
@@ -7,13 +8,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any
+from contextlib import suppress
+from itertools import pairwise
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 
 from edgekit.cli import console
-from edgekit.errors import EdgekitError, needing_extras
+from edgekit.errors import EdgekitError, InputError, needing_extras
+from edgekit.media.cameras import holds_address
 
 # In the order of the help page. The command NAME is the function `command` in the module `edgekit.cli.NAME`.
 _COMMANDS: list[str] = [
@@ -30,6 +34,8 @@ _COMMANDS: list[str] = [
 ]
 
 _INTERRUPTED = 130
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MISPLACED = "A camera's address was given where it does not belong. Only `edgekit detect` takes one, as a source."
 
 
 class _Commands(TyperGroup):
@@ -38,7 +44,8 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except Exception as error:
             if hasattr(error, "format_message"):  # a usage error, which quotes what was typed
-                vars(error)["message"] = console.plain(vars(error)["message"])
+                message = vars(error)["message"]
+                vars(error)["message"] = _MISPLACED if holds_address(message) else console.plain(message)
             raise
 
 
@@ -64,6 +71,28 @@ def _options(
     """Convert a trained detector to verified FP16 or INT8 TensorRT engines, and run it."""
 
 
+def _refuse_cameras(arguments: Sequence[str]) -> None:
+    """Before one can be quoted in a message, or become a file's name. `detect` checks its own."""
+    if "detect" in arguments[:1]:
+        return
+    for before, argument in pairwise(["", *arguments]):
+        option, _, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        if holds_address(value) and not os.path.lexists(value):
+            recorded = option in ("--calib", "--source")
+            raise InputError(f"{option} takes no camera. Record some of it, and pass that." if recorded else _MISPLACED)
+
+
+def _fail(message: object) -> NoReturn:
+    with suppress(OSError):
+        console.note(f"Error: {message}", "red")
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and print that failure
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(1)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit. An expected failure is one message."""
     # The decoders' own complaints about a bad file would only repeat edgekit's message.
@@ -76,18 +105,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
+        _refuse_cameras(sys.argv[1:] if arguments is None else arguments)
         with needing_extras():
             app(arguments, prog_name="edgekit")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except EdgekitError as error:
-        console.note(f"Error: {error}", "red")
-        sys.exit(1)
+        _fail(error)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, or write elsewhere.")
     except ImportError as error:  # on a Jetson pip brings no OpenCV, and NumPy 2 breaks JetPack's
         if error.name != "cv2" and "multiarray" not in str(error):
             raise
-        console.note(f"Error: OpenCV or NumPy does not load: {error}. Run `edgekit doctor` for the fix.", "red")
-        sys.exit(1)
+        _fail(f"OpenCV or NumPy does not load: {error}. Run `edgekit doctor` for the fix.")
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -14,6 +14,7 @@ from edgekit.cli.options import Conf, Device, Model
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
+    from edgekit.bundle import Scaling
     from edgekit.evaluation.report import Report
 
 _FRAMES = 8
@@ -43,7 +44,7 @@ def command(
     from edgekit.evaluation.conditions import conditions, resident_megabytes
     from edgekit.evaluation.latency import measure
     from edgekit.evaluation.report import Report
-    from edgekit.media.images import MAX_PIXELS
+    from edgekit.media.limits import MAX_PIXELS
     from edgekit.runtime.arguments import parse_size
 
     if not (fps == 0 or 0.01 <= fps <= 10_000) or not 0 < seconds < math.inf:
@@ -56,7 +57,7 @@ def command(
     earlier = Report.read(compare) if compare else None
     with _open(model, conf, device) as detector, console.progress_bar() as progress:
         spec = detector.bundle.manifest.spec
-        frames = _read(source, size) if source else _generate(size or spec.frame or _FULL_HD)
+        frames = _read(source, size, spec.scaling) if source else _generate(size or spec.frame or _FULL_HD)
         inputs = [recipe.input for recipe in spec.recipes]
         samples = frames if len(inputs) == 1 else [dict.fromkeys(inputs, one) for one in frames]
         report = Report(
@@ -88,14 +89,14 @@ def _open(model: str, conf: float, device: str) -> Any:
     return (Segmenter if task == "segment" else Enhancer)(model, device)
 
 
-def _read(source: str, size: tuple[int, int] | None) -> list[Any]:
+def _read(source: str, size: tuple[int, int] | None, scaling: "Scaling | None") -> list[Any]:
     import cv2
 
     from edgekit.media.sources import find_sources, read_frames
     from edgekit.runtime.arguments import refuse_camera
 
     refuse_camera(source, "Record some of it, and pass that as --source.")
-    with closing(read_frames(find_sources([source]), console.note)) as read:
+    with closing(read_frames(find_sources([source]), console.note, scaling)) as read:
         frames = [cv2.resize(one.pixels, size) if size else one.pixels for one in islice(read, _FRAMES)]
     if not frames:
         raise InputError(f"{source} gave no frame. Choose another --source.")

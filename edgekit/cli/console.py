@@ -9,32 +9,32 @@ from typing import Any
 
 from rich.console import Console
 
+from edgekit.media.cameras import hide_passwords
 from edgekit.progress import Progress
 
 # Markup is off, because class and file names are printed. Style text with `style=` or rich.text.Text.
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_PASSWORD = re.compile(r"(\brtsps?:/+[^/:@\s]*:)\S*@", re.IGNORECASE)
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: object) -> str:
-    """The text with its control characters spelled out, so that a terminal shows them and does not obey them.
+    """The text on one line, with its control characters spelled out, so that a terminal does not obey them.
 
     A camera's address can turn up in any message, if it was typed where a path belongs, so passwords are hidden too.
     """
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _PASSWORD.sub(r"\1***@", str(text)))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], hide_passwords(str(text)))
 
 
 def say(text: object, style: str | None = None) -> None:
-    """A line of the result."""
+    """One line of the result. No name in it can start another."""
     stdout.print(plain(text), style=style, soft_wrap=True)
 
 
 def note(text: object, style: str | None = None) -> None:
-    """A line that is not part of the result."""
-    stderr.print(plain(text), style=style, soft_wrap=True)
+    """A message that is not part of the result. Lines after its first are indented, so none passes for a result."""
+    stderr.print("\n  ".join(map(plain, str(text).split("\n"))), style=style, soft_wrap=True)
 
 
 def print_json(content: Any) -> None:

@@ -23,9 +23,7 @@ def command(
     calib: given.Calib = None,
     task: given.Task = "detect",
     outputs: given.Outputs = None,
-    thermal: Annotated[
-        str | None, typer.Option(metavar="LOW:HIGH", help="The 16-bit counts that are black and white, or 1%:99%.")
-    ] = None,
+    thermal: given.Thermal = None,
     frame: Annotated[str | None, typer.Option(metavar="WxH", help="Fit the input to this camera's frames.")] = None,
     batch: Annotated[int, typer.Option(metavar="N", help="The most frames in one run.")] = 1,
     classes: Annotated[str | None, typer.Option(metavar="A,B", help="Keep only these, by name or id.")] = None,

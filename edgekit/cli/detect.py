@@ -11,7 +11,7 @@ from edgekit.cli.options import Conf, Device, Model
 from edgekit.errors import InputError
 from edgekit.progress import silent
 
-_SOURCES = "Images, folders, videos, and cameras: rtsp://HOST/PATH, usb://0, csi://0."
+_SOURCES = "Images, folders, videos, cameras (rtsp://HOST/PATH, usb://0, csi://0) and lists: FILE.txt, env:NAME."
 _TILE = "Also look at overlapping tiles of this size, for small objects. auto: the network's own size."
 _DECODER = "auto: GStreamer on a Jetson, and FFmpeg elsewhere."
 
@@ -35,10 +35,11 @@ def command(
     from edgekit.cli.detect_run import Run
     from edgekit.media.saving import Saver
     from edgekit.media.sources import find_sources
-    from edgekit.runtime.arguments import parse_classes
+    from edgekit.runtime.arguments import parse_classes, refuse_camera
 
-    if model.lower().startswith("rtsp:"):  # any other message would quote its password
-        raise InputError("The first argument is a camera. Name the model first, then the sources.")
+    refuse_camera(model, "Name the model first, then the sources.")
+    for value in (classes, tile, save, decoder, device):
+        refuse_camera(value, "An option before it lacks its value.")
     tiling = None if tile is None else Tiling.parse(tile)
     inputs = find_sources(sources)
     with ExitStack() as stack:
@@ -59,4 +60,5 @@ def command(
     if run.failures and len(inputs) == 1:
         raise typer.Exit(1)
     if run.failures:
-        raise InputError(f"{run.failures} of {len(inputs)} files could not be read. Each is named above.")
+        undone = "read or saved" if save else "read"
+        raise InputError(f"{run.failures} of {len(inputs)} files could not be {undone}. Each is named above.")

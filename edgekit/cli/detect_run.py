@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 from edgekit.cli import console
 from edgekit.detector import Detector
 from edgekit.errors import InputError
-from edgekit.media.saving import Saver
-from edgekit.media.sources import Source, name_sources, read_frames
+from edgekit.media.saving import Saver, UnsavedError
+from edgekit.media.sources import Source, by_name, read_frames
 from edgekit.progress import Progress
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.drawing import draw
@@ -47,18 +47,20 @@ class Run:
             console.note(f"{pace} on {self._detector.device}{losses}{place}")
 
     def _images(self, images: Sequence[Source]) -> None:
-        with closing(read_frames(images, self._unreadable)) as frames:
+        scaling = self._detector.bundle.manifest.spec.scaling
+        with closing(read_frames(images, self._unreadable, scaling)) as frames:
             results = detect_each(self._detector, frames, lambda frame: frame.pixels, **self._options)
             for done, ((source, pixels), found) in enumerate(results, 1):
-                self._print(str(source.location), None, found)
+                self._print(source.name or str(source.location), None, found)
                 self._progress("Images", done, len(images))
                 if self._saver:
-                    self._saver.save_image(source.short_name, draw(pixels, found))
+                    self._save(self._saver.save_image, source.short_name, draw(pixels, found))
 
     def _watch(self, sources: Sequence[Source], watching: dict[str, Any]) -> None:
-        named = name_sources([source.location for source in sources])
+        named = by_name(sources)
         short_names = {name: source.short_name for name, source in zip(named, sources, strict=True)}
         live, down, done, total = sources[0].live, set(), 0, 0
+        unsaved: set[str] = set()
         with self._detector.watch(named, **self._options, **watching) as events:
             for event in events:
                 name, found, picture = event.camera, event.detections, event.picture
@@ -79,14 +81,25 @@ class Run:
                 done += 1
                 self._print(name, event.number, found, **({"age": round(event.age, 3)} if live else {}))
                 self._progress("Cameras" if live else name, done, total and max(total, done))
-                if self._saver:
-                    self._saver.save_frame(name, short_names[name], draw(picture.to_bgr(), found), picture.time)
+                if self._saver and name not in unsaved:
+                    drawn = draw(picture.to_bgr(), found)
+                    if not self._save(self._saver.save_frame, name, short_names[name], drawn, picture.time):
+                        unsaved.add(name)
         if self._saver:
             self._saver.close()
 
+    def _save(self, save: Callable[..., None], *arguments: Any) -> bool:
+        """A fault of this one result lets the others go on."""
+        try:
+            save(*arguments)
+        except UnsavedError as error:
+            self._unreadable(error)
+            return False
+        return True
+
     def _unreadable(self, reason: object) -> None:
         self.failures += 1
-        console.note(reason, "yellow")
+        console.note(console.plain(reason), "yellow")
 
     def _print(self, source: str, number: int | None, found: Detections, **extra: float) -> None:
         self._frames += 1

@@ -26,6 +26,7 @@ def command(
     calib: given.Calib = None,
     task: given.Task = "detect",
     outputs: given.Outputs = None,
+    thermal: given.Thermal = None,
     color: given.Color = None,
     mean: given.Mean = None,
     std: given.Std = None,
@@ -37,12 +38,13 @@ def command(
 ) -> None:
     """Show what a model is, and all that would stop it on a Jetson. Needs no GPU."""
     from edgekit.compiler.inspection import inspect
-    from edgekit.compiler.settings import Settings, parse_outputs
+    from edgekit.compiler.settings import Settings, parse_outputs, parse_scaling
 
     settings = Settings(
         calib=calib,
         task=cast("Task", task.lower()),
         outputs=parse_outputs(outputs),
+        thermal=parse_scaling(thermal),
         overrides=given.overrides(color, mean, std, fit, names, size, recipe),
     )
     with console.progress_bar() as progress:

@@ -18,6 +18,9 @@ Task = Annotated[str, typer.Option(metavar="detect|segment|enhance|tensor", help
 Outputs = Annotated[
     str | None, typer.Option(metavar="NAME=KIND,...", help="The dense outputs to keep: classes, mask, values or image.")
 ]
+Thermal = Annotated[
+    str | None, typer.Option(metavar="LOW:HIGH", help="The 16-bit counts that are black and white, or 1%:99%.")
+]
 Color = Annotated[str | None, typer.Option(metavar="rgb|bgr", help="The colour order that the model takes.")]
 Mean = Annotated[str | None, typer.Option(metavar="A,B,C", help="Subtracted from each channel.")]
 Std = Annotated[str | None, typer.Option(metavar="A,B,C", help="Each channel is then divided by it.")]

@@ -12,6 +12,7 @@ from edgekit.bundle import Precision, Scaling, Task
 from edgekit.bundle.manifest import MAX_BATCH
 from edgekit.compiler.recipes import Overrides
 from edgekit.errors import InputError
+from edgekit.runtime.arguments import refuse_camera
 
 StrPath = str | os.PathLike[str]
 
@@ -46,6 +47,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.precision not in get_args(Precision):
             raise InputError(f"The precision {self.precision!r} is not known. Use fp16, int8 or fp32.")
+        refuse_camera(self.calib, "Record some of it, and pass that as --calib.")
+        for path in (self.coco, self.images, self.overrides.names, self.overrides.recipe, *self.plugins):
+            refuse_camera(path, "Name a file.")
         self._check_task()
         _check_count("--batch", self.batch, 1, MAX_BATCH)
         if self.dla is not None:
@@ -71,8 +75,9 @@ class Settings:
         boxes: dict[str, object] = {"--frame": self.frame, "--classes": self.classes, "--coco": self.coco}
         boxes |= {"--conf": self.conf != 0.25, "--worst-frames": self.worst_frames, "decode=": self.overrides.decode}
         boxes["--dla in INT8"] = self.dla is not None and self.precision == "int8"
-        maps: dict[str, object] = {"--outputs": self.outputs, "--thermal": self.thermal}
+        maps: dict[str, object] = {"--outputs": self.outputs}
         pixels = {f"--{name}": getattr(self.overrides, name) is not None for name in _OF_PIXELS}
+        pixels["--thermal"] = self.thermal is not None
         unused = {"detect": maps, "tensor": boxes | maps | pixels}.get(self.task, boxes)
         if given := [option for option, value in unused.items() if value]:
             raise InputError(f"--task {self.task} has no use for {', '.join(given)}. Leave that out, or change --task.")

@@ -7,11 +7,18 @@ from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlsplit
 
 from edgekit.errors import InputError
 
+_LONGEST_FILE_NAME = 100
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
 _DEVICE = re.compile(r"[0-9]{1,3}|/dev/video[0-9]+|/dev/v4l/[^?]+")
-_SETTINGS = {"size": r"[1-9][0-9]{0,4}x[1-9][0-9]{0,4}", "fps": r"[1-9][0-9]{0,2}", "format": "mjpeg"}
-# Some cameras take the password in the path or the query. Only short numbers, such as a channel's, are shown.
-_VALUE = re.compile(r"=(?![0-9]{1,2}(?:&|$))[^&]*")
+_SETTINGS = {"size": r"[1-9][0-9]{0,4}x[1-9][0-9]{0,4}", "fps": r"[1-9][0-9]{0,2}", "format": "mjpeg|y16"}
+# Some cameras take the password in the path or the query, where it may hold any character and has no certain end.
+_HARMLESS = re.compile(r"[^=]*(?:=[0-9]{1,2}(?:&[\w.-]+(?==)|$))*")  # up to a value that is no short number
+_SECRET_KEY = re.compile(r"(?:pass|pw|pin|key|token|secret|auth|code)\w*=|\bp=", re.IGNORECASE)
+_CHANNEL = re.compile(r"(?:[&_](?:channel|subtype|stream)=[0-9]{1,2})+$", re.IGNORECASE)
+# These also match an address that was taken for a path, and lost a slash.
+_ADDRESS = re.compile(r"\brtsps?(?::|//)|\b[a-z][a-z0-9+.-]+:/+[^/@:]*:.*@|^[^/:\s]+:[^/]+@", re.IGNORECASE | re.DOTALL)
+_LOGIN = re.compile(r"(\b[a-z][a-z0-9+.-]+:/+[^/:@\s]*:)\S*@", re.IGNORECASE)
+_RTSP = re.compile(r"\brtsps?:/\S*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,7 +28,7 @@ class Camera:
     name: str  # safe to show
     size: tuple[int, int] | None = None
     fps: int | None = None
-    mjpeg: bool = False
+    format: str | None = None  # mjpeg, or y16 for a thermal camera's counts
 
     def __str__(self) -> str:
         return self.name
@@ -29,7 +36,11 @@ class Camera:
     @property
     def file_name(self) -> str:
         """For a recording of it."""
-        return "-".join(re.findall(r"[A-Za-z0-9]+", self.name if "://" in self.name else f"usb {self.name}"))[:100]
+        return as_file_name(self.name if "://" in self.name else f"usb {self.name}")
+
+
+def as_file_name(name: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", name)).encode()[:_LONGEST_FILE_NAME].decode(errors="ignore") or "camera"
 
 
 def parse_camera(text: str) -> Camera | None:
@@ -47,17 +58,39 @@ def parse_camera(text: str) -> Camera | None:
     raise InputError(f"{scheme}:// sources are not supported. Use a file, rtsp://HOST/PATH, usb://N or csi://N.")
 
 
+def holds_address(text: str) -> bool:
+    """Whether there is a camera's address in it, or any other with a password."""
+    return bool(_ADDRESS.search(text))
+
+
+def hide_passwords(message: str) -> str:
+    return _RTSP.sub(lambda address: _without_values(address[0]), _LOGIN.sub(r"\1***@", message))
+
+
 def without_password(text: str) -> str:
     """For quoting what may be a mistyped URL."""
     login, _, rest = text.rpartition("@")
-    return _VALUE.sub("=***", f"{login.partition(':')[0]}:***@{rest}" if ":" in login else text)
+    start = re.split(r"[:=]", login)[0]
+    if "=" in login:  # the @ may be inside a value, or the = inside a login
+        return f"{start}***"
+    if login != start:
+        return f"{start}:***@{_without_values(rest)}"
+    return _without_values(text)
+
+
+def _without_values(place: str) -> str:
+    """All is hidden from the first value that could be a password, except for a channel's number at the end."""
+    harmless, secret = _HARMLESS.match(place), _SECRET_KEY.search(place)
+    end = min(harmless.end() if harmless else 0, secret.end() - 1 if secret else len(place))
+    channel = _CHANNEL.search(place, end)
+    return place if end == len(place) else f"{place[:end]}=***{channel[0] if channel else ''}"
 
 
 def _rtsp(rest: str) -> Camera:
     authority, slash, path = rest.partition("/")
     login, _, host = authority.rpartition("@")
     user, colon, password = login.partition(":")
-    if "@" in path or "?" in user:
+    if "@" in path or "?" in user or re.match(r"[0-9]+\?\w+=", password):
         raise InputError(
             "An RTSP address has an @ after a / or a ?, so it is not clear where its host starts."
             " Write a / in the password as %2F, or an @ in the path as %40."
@@ -73,7 +106,7 @@ def _rtsp(rest: str) -> Camera:
     # People type a password as it is, or escaped. Both come out escaped once.
     user, password = (quote(unquote_to_bytes(part), safe="") for part in (user, password))
     target = f"rtsp://{user}{colon}{password}{'@' if login else ''}{place.replace(' ', '%20')}"
-    return Camera("rtsp", target, f"rtsp://{_VALUE.sub('=***', place)}")
+    return Camera("rtsp", target, f"rtsp://{_without_values(place)}")
 
 
 def _local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
@@ -87,4 +120,4 @@ def _local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
         device = str(int(device)) if kind == "csi" else f"/dev/video{int(device)}"
     width, _, height = settings.get("size", "").partition("x")
     size = (int(width), int(height)) if width else None
-    return Camera(kind, device, name, size, int(settings.get("fps", 0)) or None, "format" in settings)
+    return Camera(kind, device, name, size, int(settings.get("fps", 0)) or None, settings.get("format"))

@@ -11,7 +11,12 @@ MAX_TEXT_BYTES = 16 << 20
 
 
 def find_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> list[Path]:
-    """Files with these suffixes in any case, at any depth, with frame2 before frame10. Hidden ones are left out."""
+    """Files with these suffixes in any case."""
+    return [path for path in list_files(folder) if path.suffix.lower() in suffixes]
+
+
+def list_files(folder: str | os.PathLike[str]) -> list[Path]:
+    """At any depth, with frame2 before frame10. Hidden files are left out, and so are pipes, which may never end."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Pass a folder that you can read.")
@@ -26,7 +31,7 @@ def find_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> lis
         visited.add(real)
         folders[:] = sorted(name for name in folders if not _is_hidden(name))
         paths = (Path(parent, name) for name in sorted(files) if not _is_hidden(name))
-        found += [path for path in paths if path.suffix.lower() in suffixes]
+        found += [path for path in paths if not _is_pipe(path)]
     return sorted(found, key=_natural_order)
 
 
@@ -42,8 +47,15 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
+def _is_pipe(path: Path) -> bool:
+    try:
+        return path.is_fifo()
+    except OSError:  # whoever reads it says why
+        return False
+
+
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 def _natural_order(path: Path) -> list[int | str]:

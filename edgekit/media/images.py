@@ -1,6 +1,5 @@
 """Image files and PIL images, as upright 8-bit BGR pixels."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,9 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edgekit.bundle import Scaling
 from edgekit.errors import InputError
+from edgekit.media.depth import to_bytes
 from edgekit.media.files import find_files
-
-log = logging.getLogger("edgekit")
-
-MAX_PIXELS = 80_000_000
+from edgekit.media.limits import check_size, too_many_pixels
 
 # HEIC is listed although Pillow needs a plugin for it, so that a phone's photos are reported and not passed over.
 IMAGE_SUFFIXES = frozenset(
@@ -28,7 +25,6 @@ IMAGE_SUFFIXES = frozenset(
 
 _FOUR_BYTES = {"RGB": "RGBX", "RGBA": "RGBA"}  # as Pillow holds them
 _STRIP_PIXELS = 1 << 17
-_DIM_16_BIT = 1 << 14  # sensors of 10 to 14 bits stay below this
 
 
 def find_images(folder: str | os.PathLike[str]) -> list[Path]:
@@ -37,9 +33,9 @@ def find_images(folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def read_image(source: str | os.PathLike[str] | Image.Image, scaling: Scaling | None = None) -> NDArray[np.uint8]:
-    """(height, width, 3). EXIF rotation is applied, alpha is dropped, and 16-bit grey is scaled as stated.
+    """(height, width, 3). EXIF rotation is applied, alpha is dropped, and 16-bit values are scaled as stated.
 
-    With no `scaling`, 16-bit values keep their high byte.
+    With no `scaling` they keep their high byte, and a picture that this would flatten is refused.
     """
     # Pillow decodes, because JetPack's OpenCV fills in the missing part of a cut-off JPEG without a word.
     if isinstance(source, Image.Image):
@@ -59,21 +55,20 @@ def image_size(path: Path) -> tuple[int, int]:
 
 
 def _check_size(image: Image.Image, name: object) -> None:
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_large(name)
+    check_size(name, *image.size)
     if not (image.width and image.height):
         raise InputError(f"{name} is empty: its size is {image.size}. Check the crop.")
 
 
 def _pixels(image: Image.Image, name: object, scaling: Scaling | None) -> NDArray[Any]:
     _check_size(image, name)
-    if scaling and not image.mode.startswith("I") and ";16" in str(getattr(image, "tile", "")):
-        raise InputError(f"{name} is 16-bit colour, of which only high bytes can be read. Save it with one channel.")
+    if bits := _narrowed_bits(image):
+        return to_bytes(_read_counts(image), name, scaling, bits)
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        return cv2.cvtColor(_to_bytes(np.asarray(image), name, scaling), cv2.COLOR_GRAY2BGR)
+        return cv2.cvtColor(to_bytes(np.asarray(image), name, scaling), cv2.COLOR_GRAY2BGR)
     if image.mode not in _FOUR_BYTES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     return _to_bgr(image)
@@ -90,18 +85,29 @@ def _to_bgr(image: Image.Image) -> NDArray[np.uint8]:
     return pixels
 
 
-def _to_bytes(grey: NDArray[Any], name: object, scaling: Scaling | None) -> NDArray[np.uint8]:
-    if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() > 0xFFFF:
-        raise InputError(f"{name} holds {grey.dtype} values of no known range. Scale it to 8 bits as in training.")
-    if scaling:
-        return scaling.to_bytes(grey)
-    if 0 < grey.max() < _DIM_16_BIT:
-        log.warning(
-            "%s is a 16-bit image whose largest value is %d of 65535, so the model sees it as nearly black."
-            " Scale it to 8 bits as in training.",
-            *(name, grey.max()),
-        )
-    return (grey >> 8).astype(np.uint8)
+def _narrowed_bits(image: Image.Image) -> int:
+    """The depth of a file whose values Pillow would change: 16-bit colour, and PNM with any largest value above 255."""
+    if not getattr(image, "tile", None):  # it was loaded already, or is from no file
+        return 0
+    settings = image.tile[0][3]  # type: ignore[attr-defined]
+    if image.format == "PPM" and isinstance(settings, tuple) and isinstance(largest := settings[-1], int):
+        return largest.bit_length() if largest > 255 else 0
+    if image.format == "TIFF":
+        deep = 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())  # type: ignore[attr-defined]
+    else:
+        deep = image.format == "PNG" and ";16" in str(settings)
+    return 16 if deep and image.mode in _FOUR_BYTES else 0
+
+
+def _read_counts(image: Any) -> NDArray[Any]:
+    """Through OpenCV, upright, and with every bit. Pillow still has to find the file whole."""
+    image.fp.seek(0)
+    content = np.frombuffer(image.fp.read(), np.uint8)
+    image.load()
+    counts = cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    if counts is None or counts.dtype != np.uint16:
+        raise ValueError("OpenCV cannot decode its 16-bit values")
+    return counts
 
 
 @contextmanager
@@ -111,14 +117,10 @@ def _decoding(name: object) -> Iterator[None]:
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise _too_large(name) from None
+        raise too_many_pixels(name) from None
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image that edgekit can read. Save it as JPEG or PNG.") from None
     except Exception as error:  # Pillow's decoders report damage with many types of exception
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
         raise InputError(f"{name} is cut off or damaged: {error}. Copy it again.") from None
-
-
-def _too_large(name: object) -> InputError:
-    return InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down, or cut it into tiles.")

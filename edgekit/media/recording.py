@@ -1,5 +1,8 @@
-"""Writing an H.264 video that plays up to its last seconds even if the process is killed."""
+"""Writing an H.264 video that plays up to its last seconds even if the process is killed or the disk fills."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,11 @@ from numpy.typing import NDArray
 _TICKS = 90_000  # a second
 _FIRST_GAP = _TICKS // 30
 _LONGEST_GAP_SECONDS = 600
+_FRAGMENT_SECONDS = 1
 _BT601 = 6
+_HEAD_BYTES = 256  # closing rewrites a part of these
 # Fragments while it is written, and an ordinary MP4 once it is closed.
-_CONTAINER = {"movflags": "hybrid_fragmented", "frag_duration": "1000000", "flush_packets": "1"}
+_CONTAINER = {"movflags": "hybrid_fragmented", "frag_duration": f"{_FRAGMENT_SECONDS}000000", "flush_packets": "1"}
 
 
 class Recording:
@@ -21,7 +26,8 @@ class Recording:
     def __init__(self, path: Path, first: NDArray[Any]) -> None:
         import av
 
-        self._shape = first.shape
+        self._path, self._shape = path, first.shape
+        self._whole, self._failed = 0, False  # the bytes up to the end of the last whole fragment
         self._container = av.open(f"file:{path}", "w", "mp4", container_options=_CONTAINER)
         self._stream = self._container.add_stream("h264", 30, {"preset": "superfast", "tune": "zerolatency"})
         self._stream.height, self._stream.width = (side + side % 2 for side in first.shape[:2])
@@ -48,10 +54,37 @@ class Recording:
         self._write(frame)
 
     def close(self) -> None:
-        with self._container:
+        if not self._failed:
             self._write(None)
+            with self._kept_playable(self._head()):
+                self._container.close()
+
+    def _head(self) -> bytes:
+        with self._path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
 
     def _write(self, frame: Any) -> None:
-        for packet in self._stream.encode(frame):
-            packet.duration = self._gap  # which counts only for the last
-            self._container.mux(packet)
+        with self._kept_playable():
+            for packet in self._stream.encode(frame):
+                packet.duration = self._gap  # which counts only for the last
+                self._container.mux(packet)
+        if self._tick >= _FRAGMENT_SECONDS * _TICKS:  # until then, there is only a header
+            self._whole = self._path.stat().st_size
+
+    @contextmanager
+    def _kept_playable(self, head: bytes = b"") -> Iterator[None]:
+        """After a failure the file ends with its last whole fragment. One that has none is removed."""
+        try:
+            yield
+        except Exception:
+            self._failed = True
+            head = head or self._head()
+            with suppress(Exception):
+                self._container.close()
+            if self._whole:
+                os.truncate(self._path, self._whole)
+                with self._path.open("r+b") as file:
+                    file.write(head)
+            else:
+                self._path.unlink()
+            raise

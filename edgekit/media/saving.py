@@ -1,5 +1,6 @@
 """Saving pictures and videos into a folder, never over a file that exists."""
 
+import errno
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,11 @@ from edgekit.errors import InputError
 from edgekit.media.recording import Recording
 
 _KEPT_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
+_OF_ONE_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
+
+
+class UnsavedError(InputError):
+    """This one result cannot be saved, and others can."""
 
 
 class Saver:
@@ -31,9 +37,14 @@ class Saver:
         suffix = name.suffix if name.suffix.lower() in _KEPT_SUFFIXES else ".png"
         encoded, content = cv2.imencode(suffix, pixels)
         if not encoded:
-            raise InputError(f"OpenCV cannot encode the result for {name}. Leave out --save.")
+            raise UnsavedError(f"OpenCV cannot encode the result for {name}. Leave out --save.")
         with self._writing():
-            self._claim(name.with_suffix(suffix)).write_bytes(content.tobytes())
+            path = self._claim(name.with_suffix(suffix))
+            try:
+                path.write_bytes(content.tobytes())
+            except BaseException:
+                path.unlink()
+                raise
 
     def save_frame(self, source: str, name: Path, pixels: NDArray[Any], time: float) -> None:
         """Add to this source's video. Another size, or a long outage, starts a new file."""
@@ -47,9 +58,8 @@ class Saver:
                     self._recordings[source] = Recording(self._claim(name.with_suffix(".mp4")), pixels)
                 self._recordings[source].add(pixels, time)
         except av.FFmpegError as error:
-            with suppress(KeyError, av.FFmpegError):
-                self._recordings.pop(source).close()
-            raise InputError(f"FFmpeg cannot encode {name}: {error.strerror}. Leave out --save.") from None
+            self._recordings.pop(source, None)
+            raise UnsavedError(f"FFmpeg cannot encode {name}: {error.strerror}. Leave out --save.") from None
 
     def close(self) -> None:
         """Finish the videos. The Saver can be used again."""
@@ -73,4 +83,6 @@ class Saver:
         try:
             yield
         except OSError as error:
+            if error.errno in _OF_ONE_NAME:
+                raise UnsavedError(f"Cannot write {error.filename}: {error.strerror}. Choose another name.") from None
             raise InputError(f"Cannot write to {self._folder}: {error.strerror}. Choose another folder.") from None

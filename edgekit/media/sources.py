@@ -1,5 +1,6 @@
 """What a user names as sources: files, folders and cameras."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -9,12 +10,18 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from edgekit.bundle import Scaling
 from edgekit.errors import InputError
-from edgekit.media.cameras import Camera, parse_camera, without_password
-from edgekit.media.files import find_files
+from edgekit.media.cameras import Camera, as_file_name, parse_camera, without_password
+from edgekit.media.files import list_files
 from edgekit.media.images import IMAGE_SUFFIXES, read_image
+from edgekit.media.lists import Entry, read_list
 from edgekit.media.prefetch import load_ahead
-from edgekit.media.video import VIDEO_SUFFIXES, Video, is_video
+from edgekit.media.video import TEXT_SUFFIXES, Video, is_video
+
+log = logging.getLogger("edgekit")
+
+_NAMES_SHOWN = 3
 
 Location = str | int | os.PathLike[str] | Camera
 Sources = Location | Iterable[Location] | Mapping[str, Location]
@@ -23,6 +30,7 @@ Sources = Location | Iterable[Location] | Mapping[str, Location]
 class Source(NamedTuple):
     location: Path | Camera
     short_name: Path  # relative to the folder that the user named
+    name: str | None = None  # from a list of cameras
 
     @property
     def live(self) -> bool:
@@ -46,20 +54,29 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
 def name_sources(sources: Sources) -> dict[str, Path | Camera]:
     """Video files and cameras by name. One with no name is called by its address, less any password."""
     if isinstance(sources, Mapping):
-        named = {name: _locate(source) for name, source in sources.items()}
+        named = {name: _only(source) for name, source in sources.items()}
     else:
-        named, uses = {}, Counter[str]()
-        for source in sources if isinstance(sources, Iterable) and not isinstance(sources, str | bytes) else [sources]:
-            name = str(location := _locate(source))
-            uses[name] += 1
-            named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = location
+        several = sources if isinstance(sources, Iterable) and not isinstance(sources, str | bytes) else [sources]
+        named = by_name([one for source in several for one in _listed(source)])
     if not named:
         raise InputError("There is no source to watch. Pass at least one camera or video file.")
     return named
 
 
+def by_name(sources: Sequence[Source]) -> dict[str, Path | Camera]:
+    """In order. A name that is taken gets a number."""
+    named, uses = {}, Counter[str]()
+    for source in sources:
+        name = first = source.name or str(source.location)
+        while name in named:
+            uses[first] += 1
+            name = f"{first} ({uses[first] + 1})"
+        named[name] = source.location
+    return named
+
+
 def read_frames(
-    sources: Sequence[Source], unreadable: Callable[[InputError], None]
+    sources: Sequence[Source], unreadable: Callable[[InputError], None], scaling: Scaling | None = None
 ) -> Generator[SourceFrame, None, None]:
     """Every frame of every file, in order and BGR. One that fails is reported, and the next one is read."""
     for moving, group in groupby(sources, lambda source: source.moving):
@@ -68,12 +85,12 @@ def read_frames(
                 try:
                     if isinstance(source.location, Camera):
                         raise InputError(f"{source.location} is a camera. Record some of it, and pass that file.")
-                    with Video(source.location) as video:
+                    with Video(source.location, scaling) as video:
                         yield from (SourceFrame(source, pixels) for pixels in video)
                 except InputError as error:
                     unreadable(error)
         else:
-            for source, image in load_ahead(lambda source: read_image(str(source.location)), group):
+            for source, image in load_ahead(lambda source: read_image(str(source.location), scaling), group):
                 try:
                     yield SourceFrame(source, image.result())
                 except InputError as error:
@@ -82,12 +99,50 @@ def read_frames(
 
 def _sources_in(argument: str) -> list[Source]:
     # Unlike Path's methods, those of os.path take a name that is too long or out of reach as absent.
-    if os.path.isdir(argument):  # noqa: PTH112
-        if files := find_files(argument, IMAGE_SUFFIXES | VIDEO_SUFFIXES):
-            return [Source(file, file.relative_to(argument)) for file in files]
+    if not os.path.isdir(argument):  # noqa: PTH112
+        return _listed(argument)
+    sources, others = [], []
+    for file in list_files(argument):
+        if file.suffix.lower() in IMAGE_SUFFIXES or is_video(file):
+            sources.append(Source(file, file.relative_to(argument)))
+        elif file.suffix.lower() not in TEXT_SUFFIXES:
+            others.append(repr(str(file)))
+    if others:
+        shown = ", ".join(others[:_NAMES_SHOWN]) + ", ..." * (len(others) > _NAMES_SHOWN)
+        log.warning("Passed over as no image or video that edgekit reads: %d (%s).", len(others), shown)
+    if not sources:
         raise InputError(f"{argument} holds no image or video. Check the path.")
-    location = _locate(argument)
-    return [Source(location, Path(location.name if isinstance(location, Path) else location.file_name))]
+    return sources
+
+
+def _listed(source: object) -> list[Source]:
+    """What a list names, or else the source itself."""
+    entries = read_list(source)
+    return [_named(_locate_entry(entry), entry.name) for entry in entries] if entries else [_named(_locate(source))]
+
+
+def _named(location: Path | Camera, name: str | None = None) -> Source:
+    own = location.name if isinstance(location, Path) else location.file_name
+    return Source(location, Path(as_file_name(name) + Path(own).suffix if name else own), name)
+
+
+def _only(source: object) -> Path | Camera:
+    first, *others = _listed(source)
+    if others:
+        raise InputError(f"{source} lists several sources, so one name cannot stand for it. Pass it without a name.")
+    return first.location
+
+
+def _locate_entry(entry: Entry) -> Path | Camera:
+    if os.path.isfile(entry.folder / entry.text):  # noqa: PTH113
+        return entry.folder / entry.text
+    try:
+        camera = parse_camera(entry.text)
+    except InputError as error:
+        raise InputError(f"{entry.place}: {error}") from None
+    if not camera:
+        raise InputError(f"{entry.place} names no file and no camera. Write ADDRESS, or NAME = ADDRESS.")
+    return camera
 
 
 def _locate(source: object) -> Path | Camera:

@@ -1,56 +1,89 @@
 """Frames from a video file, through FFmpeg."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from edgekit.bundle import Scaling
 from edgekit.errors import InputError
-from edgekit.media.pictures import Converter, Picture
+from edgekit.media.containers import LostPackets, find_hole, shows_holes
+from edgekit.media.images import IMAGE_SUFFIXES
+from edgekit.media.pictures import FULL_RANGE, Converter, Decoded, Picture
 
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
 
 VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov"}
-    | {".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts", ".webm", ".wmv", ".y4m"}
+    {".264", ".265", ".3g2", ".3gp", ".asf", ".avc", ".avi", ".dav", ".divx", ".dv", ".f4v", ".flv", ".h264", ".h265"}
+    | {".hevc", ".ivf", ".m1v", ".m2t", ".m2ts", ".m2v", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov", ".mp4", ".mpeg"}
+    | {".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"}
 )
+
+# Labels and notes, which lie beside pictures.
+TEXT_SUFFIXES = frozenset({".csv", ".json", ".labels", ".md", ".names", ".toml", ".txt", ".xml", ".yaml", ".yml"})
 
 _END_SLACK_SECONDS = 0.5  # some containers give only a duration, which is not exact
 _MICROSECONDS = 1e6
+_QUIET_STREAMS = ("hevc", "mjpeg", "jpeg_pipe")  # no container shows their holes, and their decoders hide errors
+_BYTE_STREAMS = (*_QUIET_STREAMS, "h264", "m4v", "mpeg", "mpegvideo")  # a recording may start inside a frame
+_NO_RECORDINGS = ("_pipe", "image2", "tty", "bin", "hls", "dash", "concat", "sdp")  # pictures, text and playlists
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in VIDEO_SUFFIXES
+    """By its suffix or, where that says nothing, by its content."""
+    import av
+
+    suffix = Path(path).suffix.lower()
+    if suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES or suffix in TEXT_SUFFIXES:
+        return suffix in VIDEO_SUFFIXES
+    try:
+        with _open(Path(path)) as container:
+            moving = (not one.disposition & av.stream.Disposition.attached_pic for one in container.streams.video)
+            return any(moving) and not container.format.name.endswith(_NO_RECORDINGS)
+    except InputError:
+        return False
 
 
 class Video:
-    """A file, read once from its start. Iterating gives every frame, upright and BGR."""
+    """A file, read once from its start. Iterating gives every frame as a player shows it, in 8-bit BGR."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(path)
+    def __init__(
+        self, path: str | os.PathLike[str], scaling: Scaling | None = None, stopped: Callable[[], bool] = lambda: False
+    ) -> None:
+        """The reading ends with an error as soon as `stopped` answers true."""
+        self.name, self._scaling, self._stopped = os.fspath(path), scaling, stopped
         self._container = _open(Path(path))
         self._packets, self._frames_passed = self._demux(), 0.0
         self.frames_seen = 0  # so far, less any that are trimmed or come before the first key frame
+        self._unusable = 0  # the packets before the first key frame. A recording may start there, so they may fail
+        self._damaged_near: int | None = None
         stream: Any = self._container.streams.best("video")
         if stream is None or stream.codec_context is None:
             self.close()
             raise InputError(f"{self.name} holds no video that FFmpeg can decode. Encode it again as H.264.")
         self._stream = stream
         self._stream.thread_type = "AUTO"
-        self._convert = Converter()
+        if self._container.format.name in _QUIET_STREAMS:
+            stream.codec_context.options = {"err_detect": "explode"}
+        self._convert = Converter(stream)
         self._start = (self._container.start_time or 0) / _MICROSECONDS
         self.fps = float(self._stream.average_rate or self._stream.guessed_rate or 0)  # 0 where it is not known
         self.frame_count = self._listed_frames()  # an estimate, or 0
+        self.full_range = stream.codec_context.color_range == FULL_RANGE
+        self.shows_holes = shows_holes(self._container.format.name)  # without being decoded
 
     def __iter__(self) -> Generator[NDArray[Any], None, None]:
         return (picture.to_bgr() for picture in self.pictures())
 
     def pictures(self) -> Generator[Picture, None, None]:
         """Every frame, with as little conversion as the Detector needs."""
+        return (decoded.shown(self.name, self._scaling) for decoded in self.decoded())
+
+    def decoded(self) -> Generator[Decoded, None, None]:
         for index, frame in enumerate(self._decode()):
             time = float(index / (self._stream.guessed_rate or 1)) if frame.pts is None else frame.time - self._start
             yield self._convert(frame, time)
@@ -61,12 +94,18 @@ class Video:
         last = max(wanted, default=-1)
         for index, frame in enumerate(self._decode()):
             if index in wanted:
-                yield self._convert(frame, 0).to_bgr()
+                yield self._convert(frame, 0).shown(self.name, self._scaling).to_bgr()
+            else:
+                self._convert.geometry(frame)  # it may hold for the frames that follow
             if index >= last:
                 return
 
+    def count_frames(self) -> int:
+        """By decoding them all."""
+        return sum(1 for _ in self._decode())
+
     def check_complete(self, count: int) -> None:
-        """Raise if the file is cut off. `count` frames were decoded from it, by this reader or by another."""
+        """Raise if the file is cut off or has a hole. `count` frames were decoded, by this reader or by another."""
         for _ in self._packets:
             pass
         if not count:
@@ -76,6 +115,14 @@ class Video:
                 f"{self.name} ends after {count} of the {self.frame_count} frames that its header lists,"
                 " so it is cut off or damaged. Copy it again, or encode it again."
             )
+        if self._damaged_near is not None:
+            raise self._damaged(f"frame {self._damaged_near}")
+        try:
+            hole = find_hole(Path(self.name), self._container.format.name)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
+        if hole is not None:
+            raise self._damaged(f"byte {hole:,}")
 
     def close(self) -> None:
         self._packets.close()
@@ -96,17 +143,29 @@ class Video:
             return min(stream.frames, round(stream.duration * stream.time_base * self.fps))
         return round((self._container.duration or 0) / _MICROSECONDS * self.fps)
 
+    def _damaged(self, place: str) -> InputError:
+        return InputError(f"{self.name} is damaged near {place}, and lacks frames or parts of them. Copy it again.")
+
+    def _note_damage(self, frame: int) -> None:
+        if self._damaged_near is None:
+            self._damaged_near = frame
+
     def _demux(self) -> Generator[Any, None, None]:
         """The video's packets. A header's duration may include a late start, or sound that goes on for longer."""
         import av
 
-        count, keyed = 0, False
+        count, keyed, losses = 0, False, LostPackets(by_position=not self.shows_holes)
         try:
             for packet in self._container.demux():
+                if self._stopped():
+                    raise InputError(f"The reading of {self.name} was stopped.")
                 ours = packet.stream is self._stream
                 if ours and packet.size:
-                    count, keyed = count + 1, keyed or packet.is_keyframe
+                    count, keyed = count + 1, keyed or self._is_key_frame(packet)
                     self.frames_seen += keyed and not packet.is_discard
+                    self._unusable += not keyed
+                if packet.size and losses.shown_by(packet, ours):
+                    self._note_damage(count)
                 seconds = float((packet.pts or 0) * (packet.time_base or 0)) - min(0, self._start)
                 self._frames_passed = max(self._frames_passed, count, seconds * self.fps + 1)
                 if ours:
@@ -114,21 +173,30 @@ class Video:
         except av.FFmpegError as error:
             raise InputError(f"Cannot read {self.name} past frame {count}: {error.strerror}. Copy it again.") from None
 
+    def _is_key_frame(self, packet: Any) -> bool:
+        """One that is damaged beyond recognition is still in the container's index."""
+        index = self._stream.index_entries
+        listed = len(index) and index[0].is_keyframe and index[0].timestamp in (packet.dts, packet.pts)
+        return bool(packet.is_keyframe or listed)
+
     def _decode(self) -> Iterator["VideoFrame"]:
         import av
 
-        count = first_damaged = 0
+        count, errors, ragged = 0, 0, self._container.format.name in _BYTE_STREAMS
         for packet in self._packets:
             try:
                 frames = self._stream.decode(packet)
             except av.FFmpegError:
-                first_damaged = first_damaged or count  # a start between key frames is no damage
+                errors += 1
+                if count or (errors > self._unusable and not ragged):
+                    self._note_damage(count)
                 continue
-            count += len(frames)
-            yield from frames
+            for frame in frames:
+                if frame.is_corrupt and (count or not ragged):
+                    self._note_damage(count)
+                count += 1
+                yield frame
         self.check_complete(count)
-        if first_damaged:
-            raise InputError(f"{self.name} is damaged near frame {first_damaged}, and lacks frames. Copy it again.")
 
 
 def _open(path: Path) -> "InputContainer":

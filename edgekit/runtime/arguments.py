@@ -12,7 +12,9 @@ import numpy as np
 
 from edgekit.bundle import Recipe, Scaling
 from edgekit.errors import InputError
-from edgekit.runtime.frames import MAX_SIDE, Frame, describe
+from edgekit.media.cameras import holds_address
+from edgekit.media.limits import MAX_SIDE
+from edgekit.runtime.frames import Frame, describe
 from edgekit.runtime.pipeline import Pipeline, Sample
 
 Classes = Iterable[int | str] | int | str | None
@@ -37,7 +39,7 @@ def reusable(classes: Classes) -> Classes:
 
 def refuse_camera(path: object, fix: str) -> None:
     """Where a file belongs. Any other message would quote the camera's password."""
-    if str(path).strip().lower().startswith(("rtsp:", "rtsps:")):
+    if isinstance(path, str | os.PathLike) and holds_address(os.fsdecode(path)) and not os.path.lexists(path):
         raise InputError(f"A camera's address was given in place of a file. {fix}")
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
+from edgekit.media.limits import MAX_SIDE
 
-MAX_SIDE = 32768
 TENSOR = "tensor"  # the format of an Engine's input, which is fed as it is
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 

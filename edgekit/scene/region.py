@@ -9,10 +9,11 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import read_image
+from edgekit.media.limits import MAX_SIDE
 from edgekit.runtime.detections import Detections
-from edgekit.runtime.frames import MAX_SIDE
 from edgekit.scene.arguments import shaped
 
 Anchor = Literal["foot", "centre"]
@@ -32,7 +33,7 @@ class Region:
             raise InputError(f"anchor is {anchor!r}. Pass 'foot' or 'centre'.")
         self._anchor = anchor
         if isinstance(mask, str | os.PathLike):
-            self.mask = _two_tones(read_image(mask), str(mask))
+            self.mask = _two_tones(read_image(mask, Scaling(0, 65535)), str(mask))
         else:
             self.mask = _two_tones(np.asarray(mask), "The mask")
 

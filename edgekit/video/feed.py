@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from edgekit.media.pictures import Picture
@@ -14,6 +15,8 @@ from edgekit.video.readers import CameraReader, FileReader
 FIRST_DELAY, LONGEST_DELAY = 0.25, 8.0  # seconds between attempts, doubling from one to the other
 _RATE_FRAMES = 30
 
+_Status = tuple[State, str | None]  # and its reason
+
 
 class Shot(NamedTuple):
     feed: "Feed"
@@ -22,70 +25,94 @@ class Shot(NamedTuple):
     arrival: float
 
 
+class Wakeup:
+    """Wakes one waiting thread, which then looks for what has changed. A signal handler may `set` it."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[None] = SimpleQueue()  # unlike an Event or a Condition, it is reentrant
+
+    def set(self) -> None:
+        if self._queue.empty():
+            self._queue.put(None)
+
+    def wait(self, seconds: float | None = None) -> None:
+        with suppress(Empty):
+            self._queue.get(timeout=seconds)
+
+
 class Feed:
     """A camera keeps only its newest frame. A file keeps `depth`, and waits.
 
-    The feeds of one watch share `changed`, which guards `waiting` and `outage`.
+    It has no lock, which a signal handler could find held or Ctrl-C could leave held. Frames and outages pass through
+    deques, whose single steps are atomic, and only the feed's own thread changes the figures.
     """
 
-    def __init__(self, name: str, reader: CameraReader | FileReader, changed: threading.Condition, depth: int) -> None:
+    def __init__(self, name: str, reader: CameraReader | FileReader, changed: Wakeup, depth: int) -> None:
         self.name, self.live = name, reader.live
         self.waiting: deque[Shot] = deque()
-        self.outage: str | None = None  # not yet reported
+        self.outages: deque[str] = deque(maxlen=1)  # not yet reported
         self.crash: Exception | None = None
-        self.state: State = "connecting"
         self.last_detection: float | None = None
         self.thread = threading.Thread(target=self._run, name=f"edgekit {name}", daemon=True)
-        self._reader, self._changed, self._depth = reader, changed, depth
-        self._stopping = threading.Event()
-        self._reason: str | None = None
+        self._reader, self._changed, self._depth, self._resume = reader, changed, depth, Wakeup()
+        self._status: _Status = ("connecting", None)
+        self._stopped: _Status | None = None  # the last status, whatever the thread does after `stop`
         self._size: tuple[int, int] | None = None
         self._arrivals: deque[float] = deque(maxlen=_RATE_FRAMES)
         self._frames = self._dropped = self._outages = self._failures = 0
 
     @property
     def finished(self) -> bool:
-        return self.state in ("ended", "failed", "stopped")
+        return (self._stopped or self._status)[0] in ("ended", "failed", "stopped")
+
+    def take(self) -> Shot | None:
+        """The oldest frame that waits."""
+        try:
+            shot = self.waiting.popleft()
+        except IndexError:
+            return None
+        if not self.live:
+            self._resume.set()
+        return shot
 
     def stop(self, error: str | None = None) -> None:
         """Returns at once. The thread ends soon after."""
-        with self._changed:
-            if not self._stopping.is_set() and (self.waiting or not self.finished):
-                self.state, self._reason = "failed" if error else "stopped", error
-            self._stopping.set()
-            self.waiting.clear()
-            self.outage = None
-            self._changed.notify_all()
-        if self._reader.process:
-            self._reader.process.interrupt()
+        if not self._stopped:
+            done = self.finished and not self.waiting
+            self._stopped = self._status if done else ("failed" if error else "stopped", error)
+        self.waiting.clear()
+        self.outages.clear()
+        self._resume.set()
+        self._changed.set()
+        self._reader.interrupt()
 
     def health(self) -> CameraHealth:
-        with self._changed:
-            now, arrivals = time.monotonic(), self._arrivals
-            flowing = self.state == "live" and len(arrivals) > 1 and now > arrivals[0]
-            return CameraHealth(
-                state=self.state,
-                reason=self._reason,
-                size=self._size,
-                fps=(len(arrivals) - 1) / (now - arrivals[0]) if flowing else 0.0,
-                frames=self._frames,
-                dropped=self._dropped,
-                total=self._reader.total,
-                outages=self._outages,
-                failures=self._failures,
-                seconds_since_frame=now - arrivals[-1] if arrivals else None,
-                seconds_since_detection=None if self.last_detection is None else now - self.last_detection,
-            )
+        (state, reason), arrivals, now = self._stopped or self._status, self._arrivals.copy(), time.monotonic()
+        flowing = state == "live" and len(arrivals) > 1 and now > arrivals[0]
+        return CameraHealth(
+            state=state,
+            reason=reason,
+            size=self._size,
+            fps=(len(arrivals) - 1) / (now - arrivals[0]) if flowing else 0.0,
+            frames=self._frames,
+            dropped=self._dropped,
+            total=self._reader.total,
+            outages=self._outages,
+            failures=self._failures,
+            seconds_since_frame=now - arrivals[-1] if arrivals else None,
+            seconds_since_detection=None if self.last_detection is None else time.monotonic() - self.last_detection,
+        )
 
     def _run(self) -> None:
         try:
             delay = FIRST_DELAY
-            while True:
+            while not self._stopped:
                 lasted = self._read_once()
                 if lasted > LONGEST_DELAY:  # a camera that fails as soon as it is back is given longer and longer
                     delay = FIRST_DELAY
-                if not self.live or self._stopping.wait(delay):
+                if not self.live:
                     return
+                self._resume.wait(delay)
                 delay = min(2 * delay, LONGEST_DELAY)
         except Exception as error:  # for the application's thread to raise
             self.crash = error
@@ -109,36 +136,38 @@ class Feed:
         return time.monotonic() - first if first else 0
 
     def _put(self, picture: Picture) -> bool:
-        with self._changed:
-            if self.live:
-                self._drop()
-            self._changed.wait_for(lambda: len(self.waiting) < self._depth)
-            if self._stopping.is_set():
-                return False
-            if self.state != "live":
-                self._arrivals.clear()
-            now = time.monotonic()
-            self.waiting.append(Shot(self, self._frames, picture, picture.time if self.live else now))
-            self._arrivals.append(now)
-            self._frames += 1
-            self.state, self._reason, self._size = "live", None, picture.size
-            self._changed.notify_all()
-            return True
+        if self.live:
+            self._drop()
+        while len(self.waiting) >= self._depth and not self._stopped:
+            self._resume.wait()
+        if self._stopped:
+            return False
+        if self._status[0] != "live":
+            self._arrivals.clear()
+        now = time.monotonic()
+        self._arrivals.append(now)
+        self._status, self._size = ("live", None), picture.size
+        self._frames += 1
+        self.waiting.append(Shot(self, self._frames - 1, picture, picture.time if self.live else now))
+        self._changed.set()
+        return True
 
     def _end(self, reason: str | None) -> None:
-        with self._changed:
-            if self._stopping.is_set():
-                return
-            if reason:
-                self._failures += 1
-                self._outages += self.state != "down"
-                if reason != self._reason:
-                    self.outage = reason
-            if self.live:
-                self._drop()
-            self.state, self._reason = "down" if self.live else "failed" if reason else "ended", reason
-            self._changed.notify_all()
+        if self._stopped:
+            return
+        if self.live:
+            self._drop()
+        (state, earlier), failed = self._status, bool(reason)
+        self._failures += failed
+        self._outages += failed and state != "down"
+        # Health shows a camera's outage by the time that it is reported. A file is finished only after its outage.
+        if self.live:
+            self._status = ("down", reason)
+        if reason and reason != earlier:
+            self.outages.append(reason)
+        if not self.live:
+            self._status = ("failed" if reason else "ended", reason)
+        self._changed.set()
 
     def _drop(self) -> None:
-        self._dropped += len(self.waiting)
-        self.waiting.clear()
+        self._dropped += self.take() is not None

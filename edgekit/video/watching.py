@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from edgekit.errors import InputError
@@ -12,8 +13,8 @@ from edgekit.media.sources import Sources, name_sources
 from edgekit.runtime.detector import Detector
 from edgekit.runtime.streaming import detect_batches
 from edgekit.video.events import Event, Health
-from edgekit.video.feed import Feed, Shot
-from edgekit.video.readers import reader_for
+from edgekit.video.feed import Feed, Shot, Wakeup
+from edgekit.video.readers import choose_library, reader_for
 
 SLOW_CALLER_SECONDS = 0.05  # for an event. Frames taken ahead for such a caller would only grow old
 _LONGEST_TIMEOUT = 3600
@@ -21,11 +22,11 @@ _JOIN_SECONDS = 10
 
 
 class Watch:
-    """An iterator of events. It stops its sources when it is closed or dropped, from any thread."""
+    """An iterator of events. It stops its sources when it is closed or dropped, from any thread or a signal handler."""
 
     def __init__(self, feeds: "Feeds", events: Iterator[Event]) -> None:
-        self._events = events
-        self._stop = weakref.finalize(self, feeds.stop)
+        self._feeds, self._events = feeds, events
+        weakref.finalize(self, feeds.stop)
 
     def __iter__(self) -> "Watch":
         return self
@@ -34,7 +35,7 @@ class Watch:
         return next(self._events)
 
     def close(self) -> None:
-        self._stop()
+        self._feeds.stop()
 
     def __enter__(self) -> "Watch":
         return self
@@ -52,12 +53,14 @@ class Feeds:
             raise InputError("The model takes several frames at once, and watch() gives it one. Call it with a dict.")
         if not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
             raise InputError(f"timeout is {timeout!r}. Pass the seconds of silence that make an outage, up to 3600.")
-        self._changed, self._process = threading.Condition(), os.getpid()
+        self._changed, self._process = Wakeup(), os.getpid()
+        named, library = name_sources(sources), choose_library(decoder)
         self.members = [
-            Feed(name, reader_for(source, decoder, timeout), self._changed, spec.batch + 1)
-            for name, source in name_sources(sources).items()
+            Feed(name, reader_for(source, library, timeout, spec.scaling), self._changed, spec.batch + 1)
+            for name, source in named.items()
         ]
         self.stopped = False
+        self._stopping: set[int] = set()  # the threads that are inside `stop`
         self._turns = list(self.members)  # the one served longest ago is first
         self._live, self._slow_caller = any(feed.live for feed in self.members), False
 
@@ -66,19 +69,27 @@ class Feeds:
         if name := next((feed.name for feed in self.members if feed.name in taken), None):
             raise InputError(f"{name} is being watched already. Close that watch, or give this source another name.")
         detector([], **options)  # refuses bad options now, and not at the first frame
+        watch = Watch(self, self._events(detector, options))  # first, so that it stops the threads after Ctrl-C
         for feed in self.members:
             feed.thread.start()
-        return Watch(self, self._events(detector, options))
+        return watch
 
     def stop(self, error: str | None = None) -> None:
         if os.getpid() != self._process:  # after a fork, the decoders are still the parent's
             return
-        self.stopped = True
-        for feed in self.members:
-            feed.stop(error)
-        for feed in self.members:
-            if feed.thread.is_alive() and feed.thread is not threading.current_thread():
-                feed.thread.join(_JOIN_SECONDS)
+        self.stopped, caller = True, threading.get_ident()
+        # A signal handler or the garbage collector may call this on a thread that the feeds' threads are waiting for.
+        may_wait = caller not in self._stopping and all(feed.thread.ident != caller for feed in self.members)
+        try:
+            self._stopping.add(caller)
+            for feed in self.members:
+                feed.stop(error)
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for feed in self.members:
+                if may_wait and feed.thread.is_alive():
+                    feed.thread.join(max(0, deadline - time.monotonic()))
+        finally:
+            self._stopping.discard(caller)
 
     def _events(self, detector: Detector, options: dict[str, Any]) -> Generator[Event, None, None]:
         try:
@@ -102,20 +113,20 @@ class Feeds:
 
     def _wait(self) -> list[Event] | None:
         """Until there is something to hand out. Returns the outages that are due, or None at the end."""
-        with self._changed:
-            while not self.stopped:
-                for feed in self.members:
-                    if feed.crash:
-                        raise feed.crash
-                outages = []
-                for feed in filter(_has_outage_due, self.members):
-                    outages.append(Event(feed.name, outage=feed.outage))
-                    feed.outage = None
-                if outages or any(feed.waiting for feed in self.members):
-                    return outages
-                if all(feed.finished for feed in self.members):
-                    break
-                self._changed.wait()
+        while not self.stopped:
+            finished = all(feed.finished for feed in self.members)  # read first: a feed's last news comes before it
+            outages = []
+            for feed in filter(_has_outage_due, self.members):
+                with suppress(IndexError):  # it was stopped meanwhile
+                    outages.append(Event(feed.name, outage=feed.outages.popleft()))
+            for feed in self.members:
+                if feed.crash:
+                    raise feed.crash
+            if outages or any(feed.waiting for feed in self.members):
+                return outages
+            if finished:
+                break
+            self._changed.wait()
         return None
 
     def _batches(self, detector: Detector) -> Iterator[list[Shot]]:
@@ -128,15 +139,12 @@ class Feeds:
 
     def _take(self, count: int) -> list[Shot]:
         batch: list[Shot] = []
-        with self._changed:
-            if any(feed.crash or _has_outage_due(feed) for feed in self.members):
-                return batch
-            while len(batch) < count and (feed := next((one for one in self._turns if one.waiting), None)):
-                batch.append(feed.waiting.popleft())
-                self._turns.remove(feed)
-                self._turns.append(feed)
-            if not all(shot.feed.live for shot in batch):
-                self._changed.notify_all()
+        if any(feed.crash or _has_outage_due(feed) for feed in self.members):
+            return batch
+        while len(batch) < count and (shot := next(filter(None, map(Feed.take, self._turns)), None)):
+            batch.append(shot)
+            self._turns.remove(shot.feed)
+            self._turns.append(shot.feed)
         return batch
 
 
@@ -150,7 +158,7 @@ def health(detector: Detector, watched: Sequence[Feeds]) -> Health:
 
 def _has_outage_due(feed: Feed) -> bool:
     """A camera's waiting frame is newer than its outage. A file's frames are older."""
-    return feed.outage is not None and (feed.live or not feed.waiting)
+    return bool(feed.outages) and (feed.live or not feed.waiting)
 
 
 def _pixels(shot: Shot) -> Any:

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import cv2
@@ -8,6 +9,7 @@ from edgekit.media.video import Video
 from tests.support.cli import run_cli
 from tests.support.toys import locator, picture, toy_bundle
 from tests.support.videos import write_video
+from tests.video.rig import write_clip
 
 
 def detect(*arguments):
@@ -104,3 +106,38 @@ def test_a_mistake_is_one_message(toy, tmp_path, monkeypatch, arguments, cause):
     outcome = detect(toy, *arguments)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (1, "", 1)
     assert cause in outcome.err
+
+
+def test_a_picture_that_is_too_wide_is_named_and_the_rest_is_done(toy, tmp_path):
+    write(tmp_path / "a.png", picture(40_000, 2))
+    write(tmp_path / "b.png", marker(8))
+    outcome = detect(toy, tmp_path)
+    assert (outcome.code, outcome.out) == (1, f"{tmp_path}/b.png: 1 red\n")
+    assert "a.png is 40000x2" in outcome.err
+
+
+@pytest.mark.parametrize("separator", ["\n", "\r", "\x0b", "\x85", "\u2028"])
+def test_a_files_name_cannot_forge_a_line(toy, tmp_path, separator):
+    write(tmp_path / f"a{separator}gate.png: 1 red{separator}b.png", picture(96, 64))
+    (tmp_path / f"c{separator}gate.png: 1 red{separator}d.png").touch()
+    outcome = detect(toy, tmp_path)
+    assert len(outcome.out.splitlines()) == 1
+    assert not any(line.startswith("gate") for line in outcome.err.splitlines())
+
+
+def test_no_video_is_passed_over_in_silence(toy, tmp_path):
+    for name in ("a.264", "b.rec", "c"):
+        write_clip(tmp_path / "a.h264", [marker(8)] * 2).rename(tmp_path / name)
+    for name in ("d.raw", "labels.txt"):
+        (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1")
+    os.mkfifo(tmp_path / "e.jpg")
+    outcome = detect(toy, tmp_path)
+    assert (outcome.code, outcome.out.count("1 red")) == (0, 6)
+    assert ("d.raw" in outcome.err, "labels" in outcome.err) == (True, False)
+
+
+def test_a_result_that_cannot_be_saved_does_not_end_the_run(toy, tmp_path):
+    for name in ("a" * 251 + ".png", "b.png"):
+        write(tmp_path / "in" / name, marker(8))
+    outcome = detect(toy, tmp_path / "in", "--save", tmp_path / "in")  # the first one's name would be too long
+    assert (outcome.code, "1 of 2" in outcome.err, (tmp_path / "in/b-2.png").exists()) == (1, True, True)

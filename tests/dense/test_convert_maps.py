@@ -41,15 +41,14 @@ def test_thermal_frames_are_calibrated_and_run_with_one_recorded_scaling(thermal
     assert "'logits' is assumed to hold a mask" in printed
 
 
-def test_a_16_bit_file_is_scaled_like_its_array_unless_it_has_colours(thermal, tmp_path):
+def test_a_16_bit_file_is_scaled_like_its_array(thermal, tmp_path):
     counts, _ = toys.night_sky(99)
     with edgekit.Segmenter(thermal[0] / "bundle", "cpu") as segmenter:
         for suffix in ("png", "tif"):
             cv2.imwrite(str(path := tmp_path / f"frame.{suffix}"), counts)
             np.testing.assert_array_equal(segmenter(path).soft_mask, segmenter(counts).soft_mask)
             cv2.imwrite(str(path), np.dstack([counts] * 3))
-            with pytest.raises(EdgekitError, match="16-bit colour"):
-                segmenter(path)
+            np.testing.assert_array_equal(segmenter(path).soft_mask, segmenter(counts).soft_mask)
 
 
 def test_the_commands_work_on_a_segmenter_or_say_why_not(thermal):
@@ -129,7 +128,7 @@ def test_an_enhancers_units_are_its_inputs_unless_they_are_given(tmp_path, gain,
         (toys.spot_finder(), {"task": "segment", "thermal": "9000:7000"}, "black and white"),
         (toys.spot_finder(), {"task": "segment", "thermal": "1:99"}, "percentiles of each frame"),
         (toys.spot_finder(), {"task": "segment", "thermal": "1%:7000"}, "black and white"),
-        (toys.spot_finder(), {"thermal": "0%:100%"}, "no use for --thermal"),
+        (toys.spot_finder(), {"task": "tensor", "thermal": "0%:100%"}, "no use for --thermal"),
         (toys.spot_finder(), {"task": "depth"}, "not known"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

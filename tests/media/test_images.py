@@ -24,6 +24,10 @@ def test_odd_files_match_an_independent_decoder(data):
     paths = find_images(data / "odd")
     assert len(paths) == 24
     for path in paths:
+        if path.name.startswith("16bit."):  # its counts are below 500
+            with pytest.raises(InputError, match="--thermal"):
+                read_image(path)
+            continue
         ours = read_image(path)
         assert ours.dtype == np.uint8
         assert image_size(path) == ours.shape[1::-1]
@@ -48,11 +52,6 @@ def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation, turns):
 def test_16_bit_grey_equals_its_8_bit_form(tmp_path, suffix):
     cv2.imwrite(str(path := tmp_path / f"a.{suffix}"), NOISE[..., 0].astype(np.uint16) * 257)
     assert np.array_equal(read_image(path), NOISE[..., :1].repeat(3, axis=2))
-
-
-def test_a_dim_16_bit_image_is_pointed_out(caplog):
-    read_image(Image.fromarray(np.full((4, 4), 4095, np.uint16)))
-    assert "largest value is 4095" in caplog.text
 
 
 def test_float_pixels_are_refused():

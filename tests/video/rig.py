@@ -22,6 +22,7 @@ from tests.support.toys import picture
 USER, PASSWORD = "viewer", "s3cr3t !@#'\""
 PATIENCE = 90  # seconds, after which a test has surely hung
 _BITS = 10
+_UNTAGGED = 2  # among FFmpeg's colour spaces
 
 
 def numbered(number, size=(96, 64)):
@@ -41,7 +42,7 @@ def box_in(size):
 
 
 def write_clip(
-    path, frames, key_interval=10, quality=12, start=0, rotation=0, pixel_format="yuv420p", colorspace=6, **options
+    path, frames, key_interval=10, quality=12, start=0, aspect=None, pixel_format="yuv420p", colorspace=6, **options
 ):
     """H.264 with no reordering, and headers before each key frame, as cameras send it. It has 30 frames a second."""
     av = pytest.importorskip("av")
@@ -51,8 +52,8 @@ def write_clip(
         stream = container.add_stream("libx264", 30, settings)
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
         stream.codec_context.colorspace = colorspace
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
         for number, pixels in enumerate(frames, start):
             frame = av.VideoFrame.from_ndarray(pixels, "bgr24")
             frame = frame.reformat(format=pixel_format, dst_colorspace="itu709" if colorspace == 1 else "itu601")
@@ -85,7 +86,9 @@ class Server:
 
     def clip(self, size=(96, 64), count=60, key_interval=10):
         path = self._folder / f"{size[0]}x{size[1]}-{count}-{key_interval}.h264"
-        return path if path.exists() else write_clip(path, [numbered(n, size) for n in range(count)], key_interval)
+        if not path.exists():
+            write_clip(path, [numbered(n, size) for n in range(count)], key_interval, colorspace=_UNTAGGED)
+        return path
 
     def absent(self):
         """The address of a camera that `change` can bring to life."""

@@ -145,12 +145,13 @@ def test_a_password_works_as_typed_and_shows_nowhere(detector, server, decoder, 
     monkeypatch.setenv("GST_DEBUG", "rtspsrc:6")
     caplog.set_level(logging.DEBUG)
     url = server.camera()
-    urls = [server.locked(url), server.locked(url, "s3cr3t-but-wrong")]
+    monkeypatch.setenv("DOOR", server.locked(url))
+    urls = ["env:DOOR", server.locked(url, "s3cr3t-but-wrong")]
     with watching(detector, urls, timeout=LONG, decoder=decoder) as events:
         seen = until(events, has_frame)
         eventually(lambda: any(camera.failures for camera in detector.health().cameras.values()))
         health = json.dumps(dataclasses.asdict(detector.health()))
-        commands = [child.cmdline() for child in decoders()]
+        commands = [(child.cmdline(), child.environ()) for child in decoders()]
     assert seen[-1].camera == f"rtsp://127.0.0.1:{server.locked_port}/{url.rpartition('/')[2]}"
     assert "Unauthorized" in health
     assert commands
@@ -208,8 +209,15 @@ def test_a_missing_usb_camera_is_an_outage(detector, decoder):
         assert all("plugged in" in next(events).outage for _ in cameras)
 
 
-def test_missing_bindings_are_an_error_and_not_an_outage(detector, monkeypatch, tmp_path):
-    (tmp_path / "av.py").write_text("raise ImportError('No module named av')")
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("ModuleNotFoundError('No av', name='av')", "pip install av"),
+        ("OSError('no libx')", "not load: OSError: no libx"),
+    ],
+)
+def test_missing_bindings_are_an_error_and_not_an_outage(detector, monkeypatch, tmp_path, error, advice):
+    (tmp_path / "av.py").write_text(f"raise {error}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with own_port() as url, pytest.raises(EdgekitError, match="pip install av"):
+    with own_port() as url, pytest.raises(EdgekitError, match=advice):
         next(detector.watch(url, decoder="ffmpeg"))

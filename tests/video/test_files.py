@@ -3,11 +3,7 @@ import time
 import numpy as np
 import pytest
 
-import edgekit
 from edgekit.errors import InputError
-from edgekit.media.cameras import parse_camera
-from edgekit.video import readers
-from edgekit.video.decoders.requests import for_gstreamer
 from tests.support.backends import BACKENDS, detector_on
 from tests.support.cli import run_cli
 from tests.support.videos import write_video
@@ -60,17 +56,11 @@ def test_decoded_frames_reach_the_kernel_as_they_are(toy, tmp_path, backend, dec
 
 
 @pytest.mark.parametrize("coding", [{}, {"colorspace": 1}, {"pixel_format": "yuvj420p"}], ids=str)
-def test_colours_are_right_in_every_colour_space(detector, tmp_path, coding):
+def test_colours_are_right_in_every_colour_space(detector, tmp_path, coding, decoder):
     colour = (30, 200, 60)
     path = write_clip(tmp_path / "a.mp4", [np.full((64, 96, 3), colour, np.uint8)], **coding)
-    (event,) = detector.watch(path, decoder="ffmpeg")
-    np.testing.assert_allclose(event.frame[32, 48], colour, atol=4)
-
-
-def test_a_phones_video_is_upright(detector, tmp_path, decoder):
-    (event,) = detector.watch(write_clip(tmp_path / "a.mp4", [numbered(5)], rotation=90), decoder=decoder)
-    assert event.frame.shape == (96, 64, 3)
-    assert number_in(np.rot90(event.frame, -1)) == 5
+    (event,) = detector.watch(path, decoder=decoder)
+    np.testing.assert_allclose(event.frame[32, 48], colour, atol=4 if decoder == "ffmpeg" else 7)  # it rounds coarsely
 
 
 def test_a_bad_file_is_an_outage_after_its_frames_and_the_others_go_on(detector, clip, tmp_path, decoder):
@@ -140,41 +130,6 @@ def test_two_watches_cannot_share_a_name(detector, clip):
         assert list(detector.health().cameras) == ["a", "b"]
         with pytest.raises(InputError, match="watched already"):
             detector.watch({"a": clip})
-
-
-@pytest.mark.parametrize(
-    "address", ["csi://1?size=128x96&fps=15", "usb://1?size=128x96&fps=15", "usb://1?size=128x96&format=mjpeg"]
-)
-def test_a_jetsons_pipeline_runs_with_software_in_place_of_its_hardware(detector, monkeypatch, address):
-    """This shows that the description parses and links. It says nothing of NVIDIA's elements."""
-    require_gstreamer()
-    pattern = "videotestsrc name=source is-live=true pattern=red"
-    stand_ins = {
-        "nvarguscamerasrc name=source": pattern,
-        "v4l2src name=source ! image/jpeg": f"{pattern} ! jpegenc ! image/jpeg",
-        "v4l2src name=source": pattern,
-        "nvv4l2decoder mjpeg=true": "jpegdec",
-        "nvvidconv": "videoconvert",
-        "(memory:NVMM)": "",
-    }
-    request = for_gstreamer(parse_camera(address), jetson=True)
-    assert request["properties"] in ({"sensor-id": 1}, {"device": "/dev/video1"})
-    for hardware, software in stand_ins.items():
-        request["description"] = request["description"].replace(hardware, software)
-    monkeypatch.setattr(readers, "is_jetson", lambda: True)
-    monkeypatch.setattr(readers, "for_gstreamer", lambda *_: request | {"properties": {}})
-    with detector.watch(address, timeout=60) as events:
-        event = next(events)
-    assert (event.frame.shape, event.detections.labels) == ((96, 128, 3), ["red"])
-
-
-def test_a_missing_element_is_named(detector, clip, monkeypatch):
-    require_gstreamer()
-    if readers.is_jetson():
-        pytest.skip("a Jetson has the element")
-    monkeypatch.setattr(readers, "is_jetson", lambda: True)
-    with pytest.raises(edgekit.EdgekitError, match=r"nvvidconv.*nvidia-l4t-gstreamer"):
-        next(detector.watch(clip))
 
 
 def test_classes_from_an_iterator_last_for_every_frame(detector, tmp_path):

@@ -3,12 +3,13 @@
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import cv2
 import numpy as np
 import pytest
 
+from edgekit.errors import InputError
 from edgekit.media.saving import Saver
 from edgekit.media.video import Video
 from tests.support.backends import ON_A_GPU
@@ -154,3 +156,24 @@ def test_the_pycuda_example(toy, tmp_path, backend):
     with running("examples/with_pycuda.py", toy.path, path, backend=backend) as process:
         out, err = process.communicate()
     assert (out, process.returncode) == (f"{path} red [5, 5, 30, 30]\n", 0), err
+
+
+@pytest.mark.parametrize(("share", "least"), [(0.001, 0), (0.1, 0), (0.6, 10), (0.9999, 30)])
+def test_a_full_disk_leaves_a_video_that_plays_or_none(tmp_path, share, least):
+    frames = np.random.default_rng(0).integers(0, 256, (45, 64, 96, 3), np.uint8)
+
+    def record(folder):
+        with closing(Saver(folder)) as saver:
+            for number, frame in enumerate(frames):
+                saver.save_frame("door", Path("door"), frame, number / 10)
+
+    record(tmp_path / "whole")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * (tmp_path / "whole/door.mp4").stat().st_size), limits[1]))
+    try:
+        with pytest.raises(InputError, match="Cannot write to"):
+            record(tmp_path / "cut")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    counts = [len(frames_in(path)) for path in (tmp_path / "cut").iterdir()]
+    assert counts[0] >= least if least else counts == []

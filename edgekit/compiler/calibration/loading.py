@@ -14,6 +14,7 @@ from edgekit.compiler.calibration.lazy import LazySamples
 from edgekit.compiler.calibration.selection import Thumbnail, pick_varied, thumbnail
 from edgekit.compiler.calibration.spool import Spool
 from edgekit.errors import InputError
+from edgekit.media.depth import FlattenedError
 from edgekit.media.images import find_images, read_image
 from edgekit.media.video import Video, is_video
 from edgekit.progress import Progress, silent, tracked
@@ -86,7 +87,7 @@ def load_calibration(
         raise _needs_subfolders(path, input_names)
     if not is_video(path):
         raise InputError(f"{path} is neither a folder nor a video. Pass --calib a folder of images or a video.")
-    return _from_video(path, progress)
+    return _from_video(path, progress, scaling)
 
 
 def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, scaling: Scaling | None) -> Calibration:
@@ -102,6 +103,8 @@ def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, s
         for file in files[index]:
             try:
                 images.append(read_image(file, scaling))
+            except FlattenedError:
+                raise
             except InputError:
                 census.unreadable.append(str(file.relative_to(folder)))
                 break
@@ -131,10 +134,10 @@ def _paired(folder: Path, input_names: Sequence[str], census: Census) -> list[Fi
     return [tuple(files[key] for files in by_input) for key in complete]
 
 
-def _from_video(path: Path, progress: Progress) -> Calibration:
+def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Calibration:
     census, interval = Census(), 1
     thumbnails: dict[int, Thumbnail | None] = {}
-    with Video(path) as video:
+    with Video(path, scaling) as video:
         for index, frame in enumerate(video):
             progress(_STAGE, index, max(video.frame_count, index + 1))
             census.found += 1
@@ -147,7 +150,7 @@ def _from_video(path: Path, progress: Progress) -> Calibration:
     picked = _pick(path, thumbnails, census)
     # Seeking is slow and inexact, so the picked frames wait on disk.
     spool = Spool()
-    with Video(path) as video:
+    with Video(path, scaling) as video:
         frames = zip(tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True)
         readers = {index: spool.add(frame) for index, frame in frames}
     names = [f"{path.name}, frame {index}" for index in picked]

@@ -1,8 +1,12 @@
 """Reading a model's samples and meaning, by the task that the user declares."""
 
+from dataclasses import replace
+
+from edgekit.bundle import Scaling
 from edgekit.compiler.calibration import Calibration, load_calibration
 from edgekit.compiler.calibration.tensors import TensorCalibration
 from edgekit.compiler.heads import Recognised, recognise
+from edgekit.compiler.network import Network
 from edgekit.compiler.settings import Settings
 from edgekit.compiler.source import Source
 from edgekit.compiler.tasks.dense import describe_maps
@@ -22,7 +26,16 @@ def samples_for(source: Source, settings: Settings, progress: Progress) -> Calib
 
 def describe(source: Source, samples: Calibrated, settings: Settings, progress: Progress) -> Recognised:
     if settings.task == "detect":
-        return recognise(source, samples or (), settings.overrides, progress)
+        return _with_scaling(recognise(source, samples or (), settings.overrides, progress), settings.thermal)
     if settings.task == "tensor":
         return describe_tensors(source, samples if isinstance(samples, TensorCalibration) else None, settings)
     return describe_maps(source, samples or (), settings)
+
+
+def _with_scaling(found: Recognised, scaling: Scaling | None) -> Recognised:
+    def scaled(network: Network) -> Network:
+        return replace(network, spec=replace(network.spec, scaling=scaling))
+
+    if scaling is None:
+        return found
+    return replace(found, network=scaled(found.network), _at_size=lambda size: scaled(found.resized(*size).network))

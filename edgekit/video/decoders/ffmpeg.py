@@ -34,10 +34,10 @@ def decode(sender: Sender, target: str, layout: str, options: dict[str, str]) ->
         with av.open(target, "r", layout, container_options=options, metadata_errors="replace") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 return Kind.FAILED, "It offers no video that FFmpeg can decode"
-            convert = Converter()
+            convert = Converter(container.streams.video[0])
             for frame, captured in _frames(container, sender):
-                picture = convert(frame, captured)
-                sender.frame(picture.pixels, picture.pixels.shape, picture.color, captured)
+                picture, geometry, bits = convert(frame, captured)
+                sender.frame(picture.pixels, picture.pixels.shape, picture.color, bits, captured, geometry)
     except av.FFmpegError as error:
         return Kind.FAILED, str(error.strerror)  # the whole message would quote the URL
     return Kind.ENDED, ""

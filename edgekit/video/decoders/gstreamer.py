@@ -8,6 +8,8 @@ from typing import Any
 
 import gi
 
+from edgekit.video.decoders.elements import converter_for, is_avoided
+from edgekit.video.decoders.orientation import orientation_in
 from edgekit.video.decoders.wire import Kind, Sender
 
 gi.require_version("Gst", "1.0")
@@ -18,26 +20,103 @@ Gst.init([])
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 
 _POLL = 10 * Gst.MSECOND
+_SINK = "appsink name=sink sync=false enable-last-sample=false max-buffers=2"
+_TRY, _SKIP = 0, 2  # answers to decodebin's autoplug-select
+_AS_STORED = (False, False, False)
 
 
-def decode(sender: Sender, description: str, properties: dict[str, Any], live: bool) -> tuple[Kind, str]:
+class _Video:
+    """Links decodebin's first video to the sink, by the converter that suits it, and follows its geometry."""
+
+    def __init__(self, pipeline: Any, live: bool, full_range: bool | None) -> None:
+        self._pipeline, self._live, self._full_range = pipeline, live, full_range
+        self._coded: Any = None  # the pad that feeds the decoder
+        self._aspect, self._orientation = 1.0, _AS_STORED
+        self.missing: str | None = None  # why the converter cannot be made
+        decoder = pipeline.get_by_name("decoder")
+        self._handlers = [
+            decoder.connect("autoplug-select", self._select),
+            decoder.connect("pad-added", self._link),
+        ]
+
+    def close(self) -> None:
+        """The handlers hold the pipeline, which would never be freed."""
+        for handler in self._handlers:
+            self._pipeline.get_by_name("decoder").disconnect(handler)
+        self._coded = None
+
+    def geometry(self, raw: Any) -> tuple[float, bool, bool, bool]:
+        """The pixel aspect is read before the decoder, which may drop it. Those caps may be ahead, at another size."""
+        caps = self._coded and self._coded.get_current_caps()
+        stated = caps.get_structure(0) if caps else raw
+        if not stated.has_field("width") or _size(stated) == _size(raw):
+            field = "pixel-aspect-ratio"
+            known, across, down = (stated if stated.has_field(field) else raw).get_fraction(field)
+            self._aspect = across / down if known and across and down else 1.0
+        return (self._aspect, *self._orientation)
+
+    def _select(self, _: Any, pad: Any, caps: Any, factory: Any) -> int:
+        media = caps.get_structure(0).get_name()
+        if is_avoided(factory.get_name(), media):
+            return _SKIP
+        if {"Decoder", "Video"} <= set(factory.get_metadata("klass").split("/")) and self._coded is None:
+            self._coded = pad.get_target()  # decodebin's own pad moves on to the decoder's output
+            if self._live and media in ("video/x-h264", "video/x-h265"):
+                self._coded.add_probe(Gst.PadProbeType.BUFFER, self._read_orientation)
+        return _TRY
+
+    def _read_orientation(self, pad: Any, probe: Any) -> Any:
+        buffer = probe.get_buffer()
+        if not buffer.has_flags(Gst.BufferFlags.DELTA_UNIT):
+            caps = pad.get_current_caps().get_structure(0)
+            hevc, delimited = caps.get_name() == "video/x-h265", caps.get_string("stream-format") == "byte-stream"
+            self._orientation = orientation_in(buffer.extract_dup(0, buffer.get_size()), hevc, delimited) or _AS_STORED
+        return Gst.PadProbeReturn.OK
+
+    def _link(self, _: Any, pad: Any) -> None:
+        caps, sink = pad.get_current_caps() or pad.query_caps(None), self._pipeline.get_by_name("sink")
+        if not caps.get_structure(0).get_name().startswith("video/") or sink.get_static_pad("sink").is_linked():
+            return
+        nvmm, raw = caps.get_features(0).contains("memory:NVMM"), caps.get_structure(0)
+        steps = converter_for(nvmm, raw.get_string("format"), raw.get_string("colorimetry"), self._full_range)
+        try:
+            converter = Gst.parse_bin_from_description_full(steps, True, None, Gst.ParseFlags.FATAL_ERRORS)
+        except GLib.Error as error:
+            self.missing = error.message
+            return
+        self._pipeline.add(converter)
+        converter.link(sink)
+        converter.sync_state_with_parent()
+        pad.link(converter.get_static_pad("sink"))
+
+
+def decode(
+    sender: Sender, description: str, properties: dict[str, Any], live: bool, full_range: bool | None = None
+) -> tuple[Kind, str]:
     """`properties` are the source element's. Set this way, they are never parsed as a part of the pipeline."""
+    whole = f"{description} ! decodebin name=decoder {_SINK} drop={str(live).lower()}"
     try:
-        pipeline = Gst.parse_launch_full(description, None, Gst.ParseFlags.FATAL_ERRORS)
+        pipeline = Gst.parse_launch_full(whole, None, Gst.ParseFlags.FATAL_ERRORS)
     except GLib.Error as error:
-        return Kind.UNUSABLE, (
-            f"GStreamer cannot make its pipeline: {error.message}. Install gstreamer1.0-plugins-good, -bad and, on a"
-            " Jetson, nvidia-l4t-gstreamer; or choose the decoder 'ffmpeg'."
-        )
+        return _unusable(error.message)
     for name, value in properties.items():
         pipeline.get_by_name("source").set_property(name, value)
+    video = _Video(pipeline, live, full_range)
     try:
-        return _play(pipeline, sender, live)
+        return _play(pipeline, video, sender, live)
     finally:
         pipeline.set_state(Gst.State.NULL)
+        video.close()
 
 
-def _play(pipeline: Any, sender: Sender, live: bool) -> tuple[Kind, str]:
+def _unusable(reason: str) -> tuple[Kind, str]:
+    return Kind.UNUSABLE, (
+        f"GStreamer cannot make its pipeline: {reason}. Install gstreamer1.0-plugins-good, -bad and, on a Jetson,"
+        " nvidia-l4t-gstreamer; or choose the decoder 'ffmpeg'."
+    )
+
+
+def _play(pipeline: Any, video: _Video, sender: Sender, live: bool) -> tuple[Kind, str]:
     sink, bus, receiving = pipeline.get_by_name("sink"), pipeline.get_bus(), threading.Event()
 
     def first_data(*_: object) -> Any:
@@ -53,12 +132,14 @@ def _play(pipeline: Any, sender: Sender, live: bool) -> tuple[Kind, str]:
             receiving.clear()
             sender.say(Kind.RECEIVING)
         if sample:
-            _send(sample, sender, _arrival(pipeline) if live else _position(sample))
+            _send(sample, video, sender, _arrival(pipeline) if live else _position(sample))
+        elif video.missing:
+            return _unusable(video.missing)
         elif ended:
             return Kind.ENDED, ""
         # This also empties the bus, which would otherwise grow for ever.
         if message := bus.timed_pop_filtered(0 if sample else Gst.MSECOND, Gst.MessageType.ERROR | Gst.MessageType.EOS):
-            if message.type == Gst.MessageType.ERROR:
+            if message.type == Gst.MessageType.ERROR and not video.missing:
                 return Kind.FAILED, message.parse_error()[0].message  # its debugging text may quote the URL
             ended = True
 
@@ -73,12 +154,17 @@ def _position(sample: Any) -> float:
     return 0 if stamp == Gst.CLOCK_TIME_NONE else stamp / Gst.SECOND
 
 
-def _send(sample: Any, sender: Sender, seconds: float) -> None:
+def _size(caps: Any) -> tuple[int, int]:
+    return caps.get_int("height")[1], caps.get_int("width")[1]
+
+
+def _send(sample: Any, video: _Video, sender: Sender, seconds: float) -> None:
     buffer, caps = sample.get_buffer(), sample.get_caps().get_structure(0)
     if buffer.has_flags(Gst.BufferFlags.CORRUPTED):
         return
+    color, channels, bits = ("bgrx", 4, 8) if caps.get_string("format") == "BGRx" else ("gray", 1, 16)
     _, memory = buffer.map(Gst.MapFlags.READ)
     try:
-        sender.frame(memory.data, (caps.get_int("height")[1], caps.get_int("width")[1], 4), "bgrx", seconds)
+        sender.frame(memory.data, (*_size(caps), channels), color, bits, seconds, video.geometry(caps))
     finally:
         buffer.unmap(memory)

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -18,9 +19,11 @@ import numpy as np
 
 import edgekit
 from edgekit.errors import EdgekitError
-from edgekit.media.pictures import Picture
+from edgekit.media.cameras import holds_address
+from edgekit.media.geometry import Geometry
+from edgekit.media.pictures import Decoded, Picture
 from edgekit.video.decoders.requests import Request
-from edgekit.video.decoders.wire import HEADER, Kind
+from edgekit.video.decoders.wire import FRAME, HEADER, Kind
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # has the distribution's GStreamer bindings, which a virtual environment may lack
 MOST_ATTEMPTS = 100  # by one process, so that what failed opens leak is given back
@@ -48,13 +51,13 @@ class DecoderProcess:
     """One thread reads; any thread may call `interrupt`. The request goes by a socket, so `ps` shows no password."""
 
     def __init__(self, library: str, request: Request, timeout: float) -> None:
-        self._library, self._request, self._timeout = library, json.dumps(request).encode() + b"\n", timeout
-        self._lock = threading.Lock()
+        self._library, self._request, self._timeout = library, request, timeout
+        self._lock = threading.RLock()  # a signal handler may interrupt an `interrupt`
         self._interrupted = False
         self._child: subprocess.Popen[bytes] | None = None
         self._attempts = 0
 
-    def pictures(self) -> Generator[Picture, None, None]:
+    def pictures(self, **settings: Any) -> Generator[Decoded, None, None]:
         """One attempt: the frames until the source ends, or a SourceError."""
         count, reusable = 0, False
         try:
@@ -62,7 +65,7 @@ class DecoderProcess:
                 self._start()
             self._attempts += 1
             self._wait_at_most(self._timeout, f"It gave no answer for {self._timeout:g} s")
-            self._connection.sendall(self._request, _NO_SIGPIPE)
+            self._connection.sendall(json.dumps(self._request | settings).encode() + b"\n", _NO_SIGPIPE)
             while True:
                 kind, content = self._receive()
                 if kind == Kind.RECEIVING and not count:
@@ -111,8 +114,7 @@ class DecoderProcess:
             return child.wait()
 
     def _start(self) -> None:
-        foreign = self._library == "gstreamer" and not find_spec("gi") and Path(SYSTEM_PYTHON).exists()
-        python = [SYSTEM_PYTHON, "-E"] if foreign else [sys.executable]
+        python = python_for(self._library)
         with self._lock, ExitStack() as ours:
             if self._interrupted:
                 raise EOFError
@@ -127,7 +129,7 @@ class DecoderProcess:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,  # the libraries' logs quote URLs
                     pass_fds=[self._memory],
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    env=_environment(),
                     start_new_session=True,  # Ctrl-C is for the application
                 )
             self._files = ours.pop_all()
@@ -140,16 +142,21 @@ class DecoderProcess:
         self._connection.settimeout(seconds)
 
     def _receive(self) -> tuple[int, Any]:
-        kind, color, rows, columns, channels, size, time = HEADER.unpack(self._read(HEADER.size))
-        if kind == Kind.FRAME:
-            content = np.empty(size, np.uint8)
-            os.preadv(self._memory, [content.data], 0)
-            self._connection.sendall(b"\n", _NO_SIGPIPE)
-            pixels = content.reshape(rows, -1, channels)[:, :columns]  # rows may be padded
-            return kind, Picture(pixels[..., 0] if channels == 1 else pixels, color.rstrip(b"\0").decode(), time)
+        kind, length = HEADER.unpack(self._read(HEADER.size))
+        content = self._read(length)
         if kind == Kind.UNUSABLE:
-            raise EdgekitError(self._read(size).decode())
-        return kind, self._read(size).decode()
+            raise EdgekitError(content.decode())
+        return kind, self._copy_frame(content) if kind == Kind.FRAME else content.decode()
+
+    def _copy_frame(self, description: bytes) -> Decoded:
+        color, bits, rows, columns, channels, size, time, *geometry = FRAME.unpack(description)
+        content = np.empty(size, np.uint8)
+        os.preadv(self._memory, [content.data], 0)
+        self._connection.sendall(b"\n", _NO_SIGPIPE)
+        values = content.view(np.uint16) if bits > 8 else content
+        pixels = values.reshape(rows, -1, channels)[:, :columns]  # rows may be padded
+        picture = Picture(pixels[..., 0] if channels == 1 else pixels, color.rstrip(b"\0").decode(), time)
+        return Decoded(picture, Geometry(*geometry), bits)
 
     def _read(self, size: int) -> bytes:
         content = b""
@@ -167,6 +174,26 @@ class DecoderProcess:
             self._settled_size = resident
         elif resident - self._settled_size > MOST_GROWTH:
             raise DecoderError(f"Its decoder grew by more than {MOST_GROWTH >> 20} MB")
+
+
+def python_for(library: str) -> list[str]:
+    """The command of the Python that decodes with this library."""
+    foreign = library == "gstreamer" and not find_spec("gi") and Path(SYSTEM_PYTHON).exists()
+    return [SYSTEM_PYTHON, "-E"] if foreign else [sys.executable]
+
+
+@cache
+def has_gstreamer() -> bool:
+    """Whether its bindings load."""
+    check = "import sys; del sys.path[0]; import gi; gi.require_version('Gst', '1.0')"
+    command = [*python_for("gstreamer"), "-c", check]
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=_environment()).returncode
+
+
+def _environment() -> dict[str, str]:
+    """Without cameras' addresses, which `ps e` would show, and DISPLAY, by which `ssh -X` breaks NVIDIA's elements."""
+    kept = {name: value for name, value in os.environ.items() if name != "DISPLAY" and not holds_address(value)}
+    return kept | {"OPENBLAS_NUM_THREADS": "1"}
 
 
 def _memory_file() -> IO[bytes]:

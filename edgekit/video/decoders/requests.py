@@ -7,9 +7,9 @@ from edgekit.media.cameras import Camera
 
 Request = dict[str, Any]
 
-# A Jetson's converter is hardware, and needs its own kind of memory on one side. BGRx is right in any colour space.
 _NVMM = "video/x-raw(memory:NVMM)"
-_HARDWARE_CONVERTER = f"nvvidconv ! {_NVMM} ! nvvidconv"
+_FFMPEG_FORMATS = {"mjpeg": "mjpeg", "y16": "gray16le"}
+_GSTREAMER_FORMATS = {None: "video/x-raw", "mjpeg": "image/jpeg", "y16": "video/x-raw,format=GRAY16_LE"}
 # Over UDP a burst of traffic loses packets, and the picture is wrong until the next key frame.
 _FFMPEG_RTSP = {"rtsp_transport": "tcp", "allowed_media_types": "video", "analyzeduration": "1", "fpsprobesize": "0"}
 # Compressed data is never dropped, for later frames are built on it. The queue's level tells how late decoding is.
@@ -25,33 +25,24 @@ def for_ffmpeg(camera: Camera) -> Request:
     options = {
         "video_size": camera.size and "{}x{}".format(*camera.size),
         "framerate": camera.fps,
-        "input_format": camera.mjpeg and "mjpeg",
+        "input_format": camera.format and _FFMPEG_FORMATS[camera.format],
     }
     chosen = {name: str(value) for name, value in options.items() if value}
     return {"target": camera.target, "layout": "v4l2", "options": chosen | {"analyzeduration": "1"}}
 
 
-def for_gstreamer(source: Camera | Path, jetson: bool) -> Request:
-    """Only numbers go into the description. On a Jetson, decodebin chooses the hardware decoder by itself."""
-    decoder = "decodebin name=decoder"
-    last = f"{_HARDWARE_CONVERTER if jetson else 'videoconvert'} ! video/x-raw,format=BGRx"
-    sink = "appsink name=sink sync=false enable-last-sample=false max-buffers=2"
-    properties: dict[str, Any]
+def for_gstreamer(source: Camera | Path) -> Request:
+    """The pipeline up to its decoder. Only numbers go into the description."""
     if isinstance(source, Path):
-        steps = ["filesrc name=source", decoder, last, "videoflip video-direction=auto", sink]
-        return {"description": " ! ".join(steps), "properties": {"location": str(source)}, "live": False}
+        return {"description": "filesrc name=source", "properties": {"location": str(source)}, "live": False}
     mode = ",width={},height={}".format(*source.size) if source.size else ""
     mode += f",framerate={source.fps}/1" if source.fps else ""
+    properties: dict[str, Any]
     if source.kind == "rtsp":
-        steps, properties = [_GSTREAMER_RTSP, decoder], {"location": source.target}
+        description, properties = _GSTREAMER_RTSP, {"location": source.target}
     elif source.kind == "csi":
-        steps = ["nvarguscamerasrc name=source", _NVMM + mode, "identity name=decoder"]
-        properties = {"sensor-id": int(source.target)}
-    elif source.mjpeg:
-        decoder = f"{'nvv4l2decoder mjpeg=true' if jetson else 'jpegdec'} name=decoder"
-        steps, properties = ["v4l2src name=source", f"image/jpeg{mode}", decoder], {"device": source.target}
+        description, properties = f"nvarguscamerasrc name=source ! {_NVMM}{mode}", {"sensor-id": int(source.target)}
     else:
-        steps = ["v4l2src name=source", f"video/x-raw{mode}", "identity name=decoder"]
+        description = f"v4l2src name=source ! {_GSTREAMER_FORMATS[source.format]}{mode}"
         properties = {"device": source.target}
-    description = " ! ".join([*steps, last, f"{sink} drop=true"])
     return {"description": description, "properties": properties, "live": True}

@@ -14,8 +14,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-# The kind, the pixel format, the array's shape, the length of the pixels or the text, and the frame's time.
-HEADER = struct.Struct("<B4s3IQd")
+HEADER = struct.Struct("<BQ")  # the kind, and the length of what follows
+# A frame's pixel format, bits, shape, length in bytes and time, and then the fields of its Geometry.
+FRAME = struct.Struct("<4sB3IQdd3?")
 
 
 class Kind(enum.IntEnum):
@@ -33,11 +34,15 @@ class Sender:
         self.memory_free = threading.Semaphore()
 
     def say(self, kind: Kind, text: str = "") -> None:
-        content = text.encode(errors="replace")
-        self._connection.sendall(HEADER.pack(kind, b"", 0, 0, 0, len(content), 0) + content)
+        self._send(kind, text.encode(errors="replace"))
 
-    def frame(self, pixels: Any, shape: Sequence[int], color: str, time: float) -> None:
+    def frame(
+        self, pixels: Any, shape: Sequence[int], color: str, bits: int, time: float, geometry: Sequence[float]
+    ) -> None:
         rows, columns, channels = (*shape, 1)[:3]
         self.memory_free.acquire()
         size = os.pwrite(self._memory, pixels, 0)
-        self._connection.sendall(HEADER.pack(Kind.FRAME, color.encode(), rows, columns, channels, size, time))
+        self._send(Kind.FRAME, FRAME.pack(color.encode(), bits, rows, columns, channels, size, time, *geometry))
+
+    def _send(self, kind: Kind, content: bytes) -> None:
+        self._connection.sendall(HEADER.pack(kind, len(content)) + content)

@@ -24,8 +24,13 @@ def main(library: str, memory: str) -> None:
     threading.Thread(target=_listen, args=(connection, sender, requests), daemon=True).start()
     try:
         decoder = importlib.import_module(f"edgekit.video.decoders.{library}")
-    except (ImportError, ValueError) as error:
-        sender.say(Kind.UNUSABLE, f"The decoder '{library}' cannot start: {error}. {_FIXES[library]}")
+    except Exception as error:
+        # gi raises a ValueError where GStreamer's own bindings are missing.
+        absent = error.name in ("av", "gi") if isinstance(error, ModuleNotFoundError) else "Namespace" in str(error)
+        cause = f"cannot start: {error}. {_FIXES[library]}"
+        if not absent:
+            cause = f"is installed but does not load: {type(error).__name__}: {error}. Repair it, or choose the other."
+        sender.say(Kind.UNUSABLE, f"The decoder '{library}' {cause}")
         return
     sender.say(Kind.READY)
     while True:
