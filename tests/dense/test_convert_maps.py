@@ -57,7 +57,7 @@ def test_the_commands_work_on_a_segmenter_or_say_why_not(thermal):
     scores = json.loads(run_cli("eval", bundle, *labels, "--json", "--device", "cpu")[1])
     assert [scores[key] for key in ("iou", "niou", "pd", "fa", "targets")] == [1, 1, 1, 0, 24]
     assert (scores["precision"], scores["simulated"]) == ("int8", True)
-    assert "passed on cpu" in run_cli("verify", bundle, "--device", "cpu")[1]
+    assert "PASS" in run_cli("verify", bundle, "--device", "cpu")[1]
     assert "counts 7000 to 8000" in run_cli("inspect", bundle)[1]
     timed = run_cli(
         "bench", bundle, "--frame", "64x48", "--runs", "2", "--fps", "0", "--seconds", "0.01", "--device", "cpu"
