@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+BUILT_IN = "edgekit"  # its name among a graph's plugin libraries
+
 
 def builtin_library() -> Path | None:
     """The library that installing built, or None where nvcc or TensorRT's headers were missing."""

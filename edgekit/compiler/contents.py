@@ -1,9 +1,11 @@
 """Gathering a bundle's graphs and files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
 
+from edgekit.backends.plugins import BUILT_IN
 from edgekit.bundle import Graph, Precision
 from edgekit.compiler import fusion
 from edgekit.compiler.network import Network
@@ -11,7 +13,6 @@ from edgekit.compiler.source.reading import BUNDLE_PRODUCER
 from edgekit.runtime.selftest import SelfTest
 
 FIRST_GRAPH = "model.onnx"
-BUILT_IN_PLUGINS = "edgekit"
 
 
 @dataclass
@@ -34,20 +35,24 @@ class Contents:
         cpu: bool = False,
         weakly_typed: bool = False,
         needs_fp32: bool = False,
+        fp32_tensors: Sequence[str] = (),
         ranges: str | None = None,
     ) -> None:
         """A network with nonstandard layers gives two graphs: with their plugins, and without."""
         error = self.self_test.error(network.spec, (measured_on or network).run)
         graph = Graph(f"{name}.onnx", precision, error, gpu, cpu, weakly_typed, needs_fp32=needs_fp32, ranges=ranges)
         model = network.model
-        if fusion.layer_names(model):
-            libraries = (*[BUILT_IN_PLUGINS] * fusion.uses_builtin(model), *self.plugins)
-            if libraries and gpu:
-                with_plugins = replace(graph, file=f"{name}-plugins.onnx", cpu=False, plugins=libraries)
-                self._store(with_plugins, fusion.with_plugins(model, foreign=bool(self.plugins)))
-                self.files |= self.plugins
-            model = fusion.without_plugins(model)
-        self._store(graph, model)
+
+        def store(graph: Graph, variant: onnx.ModelProto) -> None:
+            kept = (*fp32_tensors, *fusion.body_tensors(model, variant)) if weakly_typed else ()
+            self._store(replace(graph, fp32_tensors=kept), variant)
+
+        libraries = (*[BUILT_IN] * fusion.uses_builtin(model), *self.plugins)
+        if libraries and gpu and fusion.layer_names(model):
+            with_plugins = replace(graph, file=f"{name}-plugins.onnx", cpu=False, plugins=libraries)
+            store(with_plugins, fusion.with_plugins(model, foreign=bool(self.plugins)))
+            self.files |= self.plugins
+        store(graph, fusion.without_plugins(model))
 
     def _store(self, graph: Graph, model: onnx.ModelProto) -> None:
         self.graphs.append(graph if self.graphs else replace(graph, file=FIRST_GRAPH))

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from edgekit.bundle import Bundle, Graph, Spec
+from edgekit.bundle import Bundle, Graph, Spec, with_one_version
 from edgekit.compiler import fusion, graphs, passes, remarks, tasks
 from edgekit.compiler.half import half_risks
 from edgekit.compiler.int8.prequantized import check_quantization
@@ -45,7 +45,7 @@ def inspect(
             raise InputError(
                 f"The recipe of {model} was fixed by convert. Leave the options out, or inspect its source."
             )
-        return _of_bundle(Bundle.open(model), found)
+        return with_one_version(model, lambda bundle: _of_bundle(bundle, found))
     try:
         source = read_source(model, settings.overrides.settings().size, settings.task)
     except ModelError as error:
@@ -70,7 +70,9 @@ def inspect(
 
 def _of_bundle(bundle: Bundle, found: Inspection) -> Inspection:
     manifest, report = bundle.manifest, bundle.manifest.report
-    model = onnx.load_model_from_string(bundle.read(manifest.graphs[0].file))
+    # A graph for plugins holds only its layers' names. Their bodies are in the first graph without plugins.
+    standard = next(graph for graph in manifest.graphs if not graph.plugins)
+    first, model = (onnx.load_model_from_string(bundle.read(graph.file)) for graph in (manifest.graphs[0], standard))
     recipes = [
         replace(recipe, mean=tuple(source["mean"]), std=tuple(source["std"]))
         for recipe, source in zip(manifest.spec.recipes, report.get("source_recipes", ()), strict=False)
@@ -80,6 +82,7 @@ def _of_bundle(bundle: Bundle, found: Inspection) -> Inspection:
         spec=replace(manifest.spec, recipes=tuple(recipes) or manifest.spec.recipes),
         fp16_risks=(report.get("int8_in_fp16") or report.get("fp16") or {}).get("kept_in_fp32"),
         graphs=manifest.graphs,
+        layers=fusion.layer_names(first),
         notes=report.get("notes", []),
     )
 

@@ -10,6 +10,7 @@ import edgekit
 from edgekit import layers, sample
 from edgekit.backends.cpu import Session
 from edgekit.compiler import fusion
+from edgekit.compiler.graphs import opset_of
 from edgekit.evaluation import evaluate, match_classes, read_coco
 from tests.layers import builds
 from tests.layers.cases import Case
@@ -55,6 +56,7 @@ def graphs_of(bundle):
 
 def layer_calls(model, batch=1):
     """Each layer node with the tensors that it gets in a run, and what its body makes of them."""
+    model = fusion.attach_bodies(model)
     nodes = [node for node in model.graph.node if fusion.is_layer(node)]
     model.graph.output.extend(
         onnx.ValueInfoProto(name=n) for n in {n for node in nodes for n in (*node.input, *node.output)}
@@ -78,8 +80,8 @@ def assert_kernels_reproduce_the_bodies(bundle, names, batch=1):
     assert not bundle.manifest.report["dropped"]
     assert bundle.manifest.graphs[0].plugins == ("edgekit",)
     for graph, following in zip(graphs, [*list(graphs)[1:], None], strict=True):
+        assert not graphs[graph].functions
         if not graph.plugins:
-            assert not graphs[graph].functions
             continue
         assert (following.precision, following.plugins) == (graph.precision, ())
         calls = list(layer_calls(graphs[graph], batch))
@@ -144,6 +146,10 @@ def test_a_users_plugin_travels_in_the_bundle_with_its_body_as_the_fallback(snak
     assert (first.precision, first.plugins, second.plugins) == ("int8", (library.name,), ())
     assert bundle.read(library.name) == library.read_bytes()
     assert not fusion.layer_names(without)
+    assert not with_plugin.functions
+    with_plugin.functions.extend(onnx.load(snake_model).functions)
+    for entry in (entry for function in with_plugin.functions for entry in function.opset_import):
+        entry.version = opset_of(with_plugin)
     [(case, expected)] = layer_calls(with_plugin)
     np.testing.assert_allclose(run_on_cpu(case, library), expected, atol=2e-3)
 

@@ -21,7 +21,7 @@ def fused(module, batches=(1, 3), simplify=True, **options):
         module, torch.randn(2 if len(batches) > 1 else batches[0], *SHAPE), free_batch=len(batches) > 1, **options
     )
     model, found = fusion.fuse(onnxsim.simplify(model)[0] if simplify else model)
-    for form in (fusion.with_plugins(model), fusion.without_plugins(model)):
+    for form in (fusion.attach_bodies(fusion.with_plugins(model)), fusion.without_plugins(model)):
         onnx.checker.check_model(form, full_check=True)
         session = Session(form.SerializeToString())
         for x in (torch.randn(batch, *SHAPE) for batch in batches):

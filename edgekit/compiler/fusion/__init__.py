@@ -2,12 +2,15 @@
 
 from edgekit.compiler.fusion.forms import (
     attach_bodies,
+    body_tensors,
+    defines_layer,
     float32_inputs,
     is_layer,
     layer_names,
     output_shape,
     takes_any_size,
     uses_builtin,
+    with_layers,
     with_plugins,
     without_plugins,
 )
@@ -15,6 +18,8 @@ from edgekit.compiler.fusion.search import fuse
 
 __all__ = [
     "attach_bodies",
+    "body_tensors",
+    "defines_layer",
     "float32_inputs",
     "fuse",
     "is_layer",
@@ -22,6 +27,7 @@ __all__ = [
     "output_shape",
     "takes_any_size",
     "uses_builtin",
+    "with_layers",
     "with_plugins",
     "without_plugins",
 ]

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from onnx import helper
 from onnx_ir.passes import common
 
+from edgekit.compiler.source.structure import nested
+from edgekit.errors import InputError
 from edgekit.layers.functions import DOMAIN, DYSAMPLE, LAYERS, SELECTIVE_SCAN_2D, attach
 from edgekit.layers.functions.layer import OLDEST_OPSET
 
@@ -60,10 +62,36 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def defines_layer(model: onnx.ModelProto, function: onnx.FunctionProto | ir.Function) -> bool:
+    called = (node for node in model.graph.node if (node.domain, node.op_type) == (function.domain, function.name))
+    return any(map(is_layer, called))
+
+
+def with_layers(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Only layers remain functions."""
+    return _inlined(model, lambda function: not defines_layer(model, function))
+
+
 def with_plugins(model: onnx.ModelProto, *, foreign: bool = True) -> onnx.ModelProto:
-    """Only layers remain functions: edgekit's and, with `foreign`, the user's."""
-    kept = {(node.domain, node.op_type) for node in model.graph.node if is_layer(node)}
-    return _inlined(model, lambda f: (f.domain, f.name) not in kept or not (foreign or f.domain == DOMAIN))
+    """The nodes of edgekit's layers and, with `foreign`, of the user's, and no function at all.
+
+    TensorRT before 10.7 would run a layer's function in place of its plugin. So only TensorRT can run this graph.
+    """
+    kept = _inlined(model, lambda one: not (defines_layer(model, one) and (foreign or one.domain == DOMAIN)))
+    if taken := [name for name in layer_names(kept) if onnx.defs.has(name)]:
+        raise InputError(
+            f"The layer {taken[0]} is named like an ONNX operator, which TensorRT would run in place of its plugin."
+            " Rename the layer and its plugin."
+        )
+    del kept.functions[:]  # where there are any, this is a copy
+    return kept
+
+
+def body_tensors(model: onnx.ModelProto, inlined: onnx.ModelProto) -> list[str]:
+    """What the layers' bodies compute, all in FP32, in the graph that `without_plugins` made of the model."""
+    outer = {name for node in nested(model.graph.node) for name in node.output}
+    computing = (node for node in nested(inlined.graph.node) if node.op_type != "Constant")
+    return [node.output[0] for node in computing if node.output[0] not in outer]
 
 
 def without_plugins(model: onnx.ModelProto) -> onnx.ModelProto:
