@@ -27,9 +27,17 @@ def executor(request):
         pytest.skip("no TensorRT")
     from edgekit.backends.tensorrt.builder import build_plan
     from edgekit.backends.tensorrt.executor import TensorRTExecutor
+    from edgekit.runtime.cuda.gpu import Gpu
 
     plan_of = functools.cache(build_plan)
-    return load_tensorrt().name, lambda model: TensorRTExecutor(plan_of(model))
+
+    def load(model):
+        gpu = Gpu()
+        loaded = TensorRTExecutor(gpu, plan_of(model))
+        gpu.synchronize()  # it will run on another stream
+        return loaded
+
+    return load_tensorrt().name, load
 
 
 @pytest.fixture(scope="package")

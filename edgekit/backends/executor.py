@@ -14,6 +14,15 @@ class TensorType(NamedTuple):
     dtype: np.dtype[Any]
 
 
+class Device(Protocol):
+    """What an executor needs of the GPU."""
+
+    stream: int
+
+    def memory(self, size: int) -> Any:
+        """Device memory with a `ptr`, which lasts until it is dropped."""
+
+
 class Network(Protocol):
     """A loaded network's tensors."""
 

@@ -74,7 +74,7 @@ class Graph:
     cpu: bool = False  # the CPU runs the first of these
     weakly_typed: bool = False  # FP32-typed Q/DQ, which TensorRT 10 builds with its INT8 and FP16 flags
     plugins: tuple[str, ...] = ()  # the plugin libraries that it needs: files in the bundle, or "edgekit" for our own
-    needs_fp32: bool = False  # some of it overflows in FP16, so TensorRT 10 must not be left to choose that
+    needs_fp32: bool = False  # FP16 would harm parts that `fp32_tensors` does not name, so TensorRT gets no FP16 flag
     ranges: str | None = None  # a JSON file of each tensor's range, by which a DLA on TensorRT 10 runs this in INT8
     fp32_tensors: tuple[str, ...] = ()  # the outputs of a weakly typed graph's nodes that must not run in FP16
 

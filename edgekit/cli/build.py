@@ -9,12 +9,17 @@ from edgekit.cli import console
 def command(
     bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
     dla: Annotated[int | None, typer.Option(metavar="N", help="Build for this DLA core, with GPU fallback.")] = None,
+    allow_fallback: Annotated[
+        bool, typer.Option("--allow-fallback", help="Exit with 0 even if only a later graph variant gave an engine.")
+    ] = False,
 ) -> None:
     """Build and verify this machine's TensorRT engine."""
-    from edgekit.bundle import Bundle
-    from edgekit.runtime.engines import build_engine
+    from edgekit.bundle import Bundle, with_one_version
+    from edgekit.runtime.engines import build_engine, refuse_fallback
 
     with console.progress_bar() as progress:
-        lines = build_engine(Bundle.open(bundle), progress, dla)
+        lines = with_one_version(bundle, lambda opened: build_engine(opened, progress, dla))
     for line in lines:
         console.say(line)
+    if not allow_fallback:
+        refuse_fallback(Bundle.open(bundle), dla)

@@ -47,8 +47,10 @@ class Forms:
 
     def add_int8(self, quantized: Quantized) -> None:
         half = self._add_half("int8", quantized.network, "int8_in_fp16")
-        needs_fp32 = half is None or bool(half.report["kept_in_fp32"])
-        self.contents.add("int8-fp32", "int8", quantized.network, cpu=True, weakly_typed=True, needs_fp32=needs_fp32)
+        kept = list(half.report["kept_in_fp32"]) if half else []
+        self.contents.add(
+            "int8-fp32", "int8", quantized.network, cpu=True, weakly_typed=True, needs_fp32=not half, fp32_tensors=kept
+        )
         self.contents.files[REPORT_PAGE] = quantized.page.encode()
         self.report |= {"int8": quantized.report, "int8_rows": quantized.rows}
         self.notes += quantized.notes

@@ -13,9 +13,10 @@ from edgekit.doctor.checks import Finding
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import EdgekitError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.engines import build_engine
+from edgekit.runtime.engines import build_engine, usable_engine
 from edgekit.runtime.loading import verify
 
+_PRECISIONS = ("fp32", "fp16", "int8")
 _REPORT = "Attach the report that this run writes to a bug."
 
 
@@ -25,7 +26,7 @@ def run_trials(with_plugins: bool, progress: Progress) -> Iterator[Finding]:
         frames = sample.save_scenes(folder / "frames")
         trials: dict[str, Callable[[], tuple[bool, str]]] = {
             f"Sample in {precision.upper()}": functools.partial(_try_sample, folder, frames, precision)
-            for precision in ("fp32", "fp16", "int8")
+            for precision in _PRECISIONS
         }
         if with_plugins:
             trials |= {f"Plugin {layer}": functools.partial(_try_plugin, folder, layer) for layer in EXAMPLES}
@@ -41,10 +42,11 @@ def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
     converted = convert(sample.MODEL, folder / precision, Settings(precision, frames, build=find_gpu() is not None))
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
-    return loaded.device == "cpu" or loaded.graph.precision == precision, text
+    return loaded.device == "cpu" or loaded.graph == converted.bundle.manifest.graphs[0], text
 
 
 def _try_plugin(folder: Path, layer: str) -> tuple[bool, str]:
+    """A plugin layer is recorded only if the engine passed its self-test and the engine inspector lists the layer."""
     bundle = plugin_bundle(layer, folder / layer)
-    lines = build_engine(bundle)
-    return bool(verify(bundle)[0].graph.plugins), " ".join(lines)
+    text, gpu = " ".join(build_engine(bundle)), find_gpu()
+    return bool(gpu and usable_engine(bundle, gpu, build=False).record.plugin_layers), text

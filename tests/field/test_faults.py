@@ -116,7 +116,7 @@ def test_a_full_disk_while_saving_an_engine_keeps_the_old_engine(bundle, monkeyp
         record = store.Record(
             target, graph, bundle.manifest.files[graph.file], store.sha256(plan), store.Trial(0, 1, False)
         )
-        monkeypatch.setattr(building, "_first_that_works", lambda *_: (plan, record, []))
+        monkeypatch.setattr(building, "_first_that_works", lambda *_: (plan, record))
         build_engine(bundle)
 
     monkeypatch.setattr(building, "this_target", lambda *_: target)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.backends.tensorrt.dla import Dla, configure, prepare_parser
-from edgekit.backends.tensorrt.library import TensorRT, load_tensorrt
+from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.backends.tensorrt.plugins import Plugins, load_libraries, parsed_plugin_layers
+from edgekit.backends.tensorrt.precision import keep_in_fp32
 from edgekit.bundle import write_file
 from edgekit.device import available_memory
 from edgekit.errors import EngineError
@@ -15,11 +17,10 @@ from edgekit.progress import Progress, silent
 _SMALLEST_WORKSPACE, _LARGEST_WORKSPACE = 64 << 20, 4 << 30
 
 
-def workspace_for(available: int | None) -> int:
-    """Half of the free memory: the builder itself, the weights and the system need the rest."""
-    return (
-        _LARGEST_WORKSPACE if available is None else min(max(available // 2, _SMALLEST_WORKSPACE), _LARGEST_WORKSPACE)
-    )
+def workspace_for(available: int | None, small: bool = False) -> int:
+    """Half of the free memory: the builder, the weights and the system need the rest. A small one is an eighth."""
+    usual = _LARGEST_WORKSPACE if available is None else min(available // 2, _LARGEST_WORKSPACE)
+    return max(usual // 4 if small else usual, _SMALLEST_WORKSPACE)
 
 
 def build_plan(
@@ -27,14 +28,17 @@ def build_plan(
     batch: int = 1,
     *,
     weak_types: Sequence[str] = (),
+    fp32_tensors: Sequence[str] = (),
     dla: Dla | None = None,
-    plugins: Sequence[Path] = (),
+    plugins: Plugins | None = None,
+    small_workspace: bool = False,
     timing_cache: Path | None = None,
     progress: Progress = silent,
 ) -> bytes:
     """A free batch axis takes from 1 to `batch` images. Plugin libraries are stored inside the plan.
 
-    `weak_types` ("int8", "fp16") are those that TensorRT 10 may choose by itself. Later versions follow the graph.
+    `weak_types` ("int8", "fp16") are those that TensorRT 10 may choose by itself, except for the nodes that give
+    `fp32_tensors`. Later versions follow the graph.
     """
     tensorrt = load_tensorrt()
     trt = tensorrt.api
@@ -43,7 +47,7 @@ def build_plan(
     builder = trt.Builder(tensorrt.logger)
     config = builder.create_builder_config()
     if plugins:
-        _load_plugins(tensorrt, builder, config, plugins)
+        load_libraries(tensorrt, builder, config, plugins)
     network = builder.create_network(0 if weakly_typed else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, tensorrt.logger)
     if dla:
@@ -52,17 +56,24 @@ def build_plan(
         causes = dict.fromkeys(str(parser.get_error(index)).strip() for index in range(parser.num_errors))
         raise EngineError(f"{tensorrt.name} could not parse the graph: {'; '.join(causes)}")
 
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    if plugins:
+        plugins.layers = parsed_plugin_layers(tensorrt, layers)
     if weakly_typed and "int8" in weak_types:
         config.set_flag(trt.BuilderFlag.INT8)
     if weakly_typed and "fp16" in weak_types:
         config.set_flag(trt.BuilderFlag.FP16)
-    calibrator = configure(tensorrt, network, config, dla) if dla else None
-    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_for(available_memory()))
+        if fp32_tensors:
+            keep_in_fp32(trt, config, layers, fp32_tensors)
+    calibrator = configure(tensorrt, layers, config, dla) if dla else None
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_for(available_memory(), small_workspace))
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.progress_monitor = monitor = _monitor(trt, progress)
-    _add_batch_profile(builder, network, config, batch if dla else 1, batch)  # DLA takes one shape only
+    _add_batch_profiles(builder, network, config, batch, dla is not None)
     timing_cache = None if tensorrt.is_rtx else timing_cache  # TensorRT-RTX times nothing
+    heard = len(tensorrt.warnings)
     timings = _attach_timings(config, timing_cache) if timing_cache else None
+    del tensorrt.warnings[heard:]  # a complaint about the saved timings says nothing about the engine
 
     tensorrt.errors.clear()
     plan = builder.build_serialized_network(network, config)
@@ -76,23 +87,16 @@ def build_plan(
     return bytes(plan)
 
 
-def _load_plugins(tensorrt: TensorRT, builder: Any, config: Any, plugins: Sequence[Path]) -> None:
-    if tensorrt.is_rtx:  # its parser aborts the process on one
-        raise EngineError(f"{tensorrt.name} cannot build plugins")
-    for library in plugins:
-        if not builder.get_plugin_registry().load_library(str(library)):
-            raise tensorrt.failure(f"load the plugin library {library.name}")
-    config.plugins_to_serialize = [str(library) for library in plugins]
-
-
-def _add_batch_profile(builder: Any, network: Any, config: Any, least: int, batch: int) -> None:
+def _add_batch_profiles(builder: Any, network: Any, config: Any, batch: int, on_dla: bool) -> None:
+    """A profile is tuned for one size, so a single image has its own beside the full batch's. A DLA takes one shape."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     if free := [tensor for tensor in inputs if tensor.shape[0] < 0]:
-        profile = builder.create_optimization_profile()
-        for tensor in free:
-            image = tuple(tensor.shape)[1:]
-            profile.set_shape(tensor.name, (least, *image), (batch, *image), (batch, *image))
-        config.add_optimization_profile(profile)
+        for least, most in [(batch, batch)] if on_dla or batch == 1 else [(1, batch), (1, 1)]:
+            profile = builder.create_optimization_profile()
+            for tensor in free:
+                image = tuple(tensor.shape)[1:]
+                profile.set_shape(tensor.name, (least, *image), (most, *image), (most, *image))
+            config.add_optimization_profile(profile)
 
 
 def _attach_timings(config: Any, path: Path) -> Any:

@@ -1,7 +1,7 @@
 """Building for Orin's deep-learning accelerator, with the GPU taking the layers that it cannot."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,10 +23,10 @@ def check_dla(tensorrt: TensorRT, core: int) -> None:
             f"{tensorrt.name} has no DLA support. Use JetPack 6.1 or 6.2 (TensorRT 10.3), or 7.2.2 (11.4.1),"
             " or leave DLA out."
         )
-    builder = tensorrt.api.Builder(tensorrt.logger)
-    if not 0 <= core < builder.num_DLA_cores:
+    runtime = tensorrt.api.Runtime(tensorrt.logger)  # every load comes here, and a Builder is slow and large
+    if not 0 <= core < runtime.num_DLA_cores:
         raise EngineError(
-            f"This board has {builder.num_DLA_cores} DLA cores, so there is no core {core}. Orin Nano has none, Orin NX"
+            f"This board has {runtime.num_DLA_cores} DLA cores, so there is no core {core}. Orin Nano has none, Orin NX"
             " one or two, and AGX Orin two, counted from 0. Choose another core, or leave DLA out."
         )
 
@@ -37,7 +37,7 @@ def prepare_parser(tensorrt: TensorRT, parser: Any) -> None:
         parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
 
 
-def configure(tensorrt: TensorRT, network: Any, config: Any, dla: Dla) -> Any:
+def configure(tensorrt: TensorRT, layers: Sequence[Any], config: Any, dla: Dla) -> Any:
     """Returns what must stay alive through the build."""
     trt, calibrator = tensorrt.api, None
     config.default_device_type = trt.DeviceType.DLA
@@ -45,7 +45,6 @@ def configure(tensorrt: TensorRT, network: Any, config: Any, dla: Dla) -> Any:
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
     if dla.ranges:
         config.int8_calibrator = calibrator = _calibrator(trt, calibration_cache(dla.ranges, tensorrt.version))
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
     dla.fell_back = [
         layer.name for layer in layers if layer.type != trt.LayerType.CONSTANT and not config.can_run_on_DLA(layer)
     ]

@@ -1,16 +1,20 @@
 """Running a TensorRT plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from edgekit.backends.executor import TensorType
+from edgekit.backends.executor import Device, TensorType
 from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.backends.tensorrt.plugins import missing_layers
 
 
 class TensorRTExecutor:
-    def __init__(self, plan: bytes, has_plugins: bool = False, dla: int | None = None) -> None:
+    """Its contexts share one block of activation memory, so their runs must all be on one stream."""
+
+    def __init__(self, gpu: Device, plan: bytes, has_plugins: bool = False, dla: int | None = None) -> None:
+        self._stream = gpu.stream
         self._tensorrt = tensorrt = load_tensorrt()
         trt = tensorrt.api
         tensorrt.errors.clear()
@@ -23,6 +27,7 @@ class TensorRTExecutor:
         self._engine = engine = runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise tensorrt.failure("load the engine")
+        self._activations = gpu.memory(max(engine.device_memory_size_v2, 1))
         self.inputs: dict[str, TensorType] = {}
         self.outputs: dict[str, TensorType] = {}
         for index in range(engine.num_io_tensors):
@@ -30,13 +35,21 @@ class TensorRTExecutor:
             tensors = self.inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else self.outputs
             dtype = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
             tensors[name] = TensorType(tuple(engine.get_tensor_shape(name))[1:], dtype)
-        batch = engine.get_tensor_shape(next(iter(self.inputs)))[0]
-        self._free_batch = batch < 0
+        first = next(iter(self.inputs))
+        batch = engine.get_tensor_shape(first)[0]
         self.fixed_batch: int | None = batch
-        if self._free_batch:
-            least, _, most = engine.get_tensor_profile_shape(next(iter(self.inputs)), 0)
-            self.fixed_batch = most[0] if least[0] == most[0] else None
+        self._profiles: list[list[int]] = []  # the least, the tuned and the largest batch of each
+        if batch < 0:
+            shapes = (
+                engine.get_tensor_profile_shape(first, index) for index in range(engine.num_optimization_profiles)
+            )
+            self._profiles = [[shape[0] for shape in three] for three in shapes]
+            least, _, most = self._profiles[0]
+            self.fixed_batch = most if least == most else None
             self._resolve_output_shapes()
+
+    def missing_layers(self, names: Iterable[str]) -> list[str]:
+        return missing_layers(self._tensorrt, self._engine, names)
 
     def bind(self, batch: int, pointers: Mapping[str, int]) -> Callable[[int], None]:
         """A captured graph freezes its context's state, so each binding has a context of its own."""
@@ -51,13 +64,21 @@ class TensorRTExecutor:
         return enqueue
 
     def _context(self, batch: int) -> Any:
-        context = self._engine.create_execution_context()
+        trt, engine = self._tensorrt.api, self._engine
+        context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if context is None:
             raise self._tensorrt.failure("make an execution context, for which memory may be short")
+        if profile := self._profile_for(batch):
+            context.set_optimization_profile_async(profile, self._stream)  # it raises if it fails
+        context.set_device_memory(self._activations.ptr, engine.device_memory_size_v2)
         for name, tensor in self.inputs.items():
-            if self._free_batch and not context.set_input_shape(name, (batch, *tensor.shape)):
+            if self._profiles and not context.set_input_shape(name, (batch, *tensor.shape)):
                 raise self._tensorrt.failure(f"take a batch of {batch}")
         return context
+
+    def _profile_for(self, batch: int) -> int:
+        """The one that is tuned for this size, or else the first, which takes every size."""
+        return next((index for index, (_, tuned, _) in enumerate(self._profiles) if tuned == batch), 0)
 
     def _resolve_output_shapes(self) -> None:
         """After a reshape, a free batch can leave other axes unknown to the engine until a batch is chosen."""

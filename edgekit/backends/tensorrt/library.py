@@ -14,6 +14,8 @@ log = logging.getLogger("edgekit.tensorrt")
 
 OLDEST = (10, 3)
 
+_MOST_WARNINGS = 10
+
 
 class TensorRT:
     """The module, with the one logger that a process may give it."""
@@ -24,15 +26,21 @@ class TensorRT:
         self.version = tuple(int(part) for part in api.__version__.split(".")[:3])
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {api.__version__}"
         self.errors: collections.deque[str] = collections.deque(maxlen=100)
+        self.warnings: list[str] = []  # the first few that differ, errors among them
         if not self.is_rtx and self.version < OLDEST:
             raise EngineError(f"{self.name} is too old. Upgrade to 10.3 or later, which on a Jetson is JetPack 6.1.")
-        errors = self.errors
+        errors, warnings = self.errors, self.warnings
 
         class Logger(api.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(api.ILogger.Severity.ERROR):
                     errors.append(message)
-                log.debug("%s", message)
+                warning = f"TensorRT: {message.strip()}"
+                new = int(severity) <= int(api.ILogger.Severity.WARNING) and warning not in warnings
+                if new and len(warnings) < _MOST_WARNINGS:
+                    warnings.append(warning)
+                shown = new and severity == api.ILogger.Severity.WARNING  # an error is told by whatever it fails
+                log.log(logging.WARNING if shown else logging.DEBUG, "%s", warning)
 
         self.logger = Logger()
         if not self.is_rtx:

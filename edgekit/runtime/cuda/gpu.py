@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -117,16 +118,21 @@ class Gpu:
         """The same work as one graph launch."""
         for _ in range(_CAPTURE_ATTEMPTS):  # another thread that synchronises the whole device spoils a capture
             try:
-                self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
-                try:
-                    enqueue()
-                finally:
-                    graph = self._stream.end_capture()
-                return functools.partial(graph.launch, self._stream)
+                return functools.partial(self._captured(enqueue).launch, self._stream)
             except (RuntimeError, EngineError) as error:
                 cause = error
         log.warning("This network cannot be captured in a CUDA graph, so it is launched step by step: %s", cause)
         return enqueue
+
+    def _captured(self, enqueue: Callable[[], None]) -> Any:
+        try:
+            self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
+            enqueue()
+            return self._stream.end_capture()
+        except BaseException:  # wherever a failure or Ctrl-C lands, the stream must not be left capturing
+            with suppress(RuntimeError):  # the capture was spoiled, had not begun, or had ended
+                self._stream.end_capture()
+            raise
 
     def event(self, timed: bool = False) -> Any:
         return self._cupy.cuda.Event(disable_timing=not timed)

@@ -1,5 +1,11 @@
 """Building, verifying and finding a bundle's engines."""
 
-from edgekit.runtime.engines.building import build_engine, build_if_possible, load_executor, usable_engine
+from edgekit.runtime.engines.building import (
+    build_engine,
+    build_if_possible,
+    load_executor,
+    refuse_fallback,
+    usable_engine,
+)
 
-__all__ = ["build_engine", "build_if_possible", "load_executor", "usable_engine"]
+__all__ = ["build_engine", "build_if_possible", "load_executor", "refuse_fallback", "usable_engine"]

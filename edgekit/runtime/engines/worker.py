@@ -1,15 +1,15 @@
 """The child process that builds or tries one engine, since TensorRT can crash on the way.
 
-Its arguments are a stage, a bundle, a graph's number, a DLA core or null, and the plan's path. It answers in JSON.
+Its argument is a file that holds a Job, and it writes an Answer a line. Both are JSON.
 """
 
-import functools
 import logging
 import os
 import statistics
 import sys
-import tempfile
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ import msgspec
 import numpy as np
 
 from edgekit.backends.executor import Executor
-from edgekit.backends.plugins import builtin_library
+from edgekit.backends.plugins import BUILT_IN, builtin_library
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.dla import Dla
 from edgekit.backends.tensorrt.executor import TensorRTExecutor
+from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.backends.tensorrt.plugins import Plugins
 from edgekit.bundle import Bundle, Graph, cache_folder
 from edgekit.device import find_gpu
 from edgekit.errors import EdgekitError, EngineError
@@ -29,34 +31,52 @@ from edgekit.runtime.cuda.gpu import Gpu
 from edgekit.runtime.cuda.pipeline import CudaPipeline
 from edgekit.runtime.engines.building import this_target
 from edgekit.runtime.engines.store import Trial
+from edgekit.runtime.engines.supervisor import PLAN_FILE, Answer, Job, Outcome
 from edgekit.runtime.frames import describe
 from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import stored_sample
+from edgekit.runtime.pipeline import Sample, stored_sample
 from edgekit.runtime.selftest import SelfTest
 
-_TIMED_RUNS = 100
+_TIMED_RUNS, _TIMED_SECONDS = 100, 0.5  # whichever is reached first
+_FIRST_RUNS = 2
 _USUAL_FRAME = (1920, 1080)
 
 
-def build(bundle: Bundle, graph: Graph, core: int | None, plan: Path, progress: Progress) -> list[str]:
-    """Returns the layers that a DLA leaves to the GPU."""
+def build(bundle: Bundle, job: Job, progress: Progress) -> Outcome:
+    graph = job.graph
     ranges = msgspec.json.decode(bundle.read(graph.ranges)) if graph.ranges else None
-    dla = None if core is None else Dla(core, ranges)
+    dla = None if job.dla is None else Dla(job.dla, ranges)
+    plugins = Plugins([_plugin_library(bundle, name) for name in graph.plugins]) if graph.plugins else None
     weak_types = {graph.precision} if graph.weakly_typed or dla else set()
     if weak_types and not graph.needs_fp32:
         weak_types.add("fp16")
-    with tempfile.TemporaryDirectory(dir=plan.parent) as folder:
-        built = build_plan(
-            bundle.read(graph.file),
-            bundle.manifest.spec.batch,
-            weak_types=sorted(weak_types),
-            dla=dla,
-            plugins=[_plugin_library(bundle, name, Path(folder)) for name in graph.plugins],
-            timing_cache=cache_folder() / "timing" / f"{this_target(find_gpu()).slug}.cache",
-            progress=progress,
-        )
-    plan.write_bytes(built)
-    return dla.fell_back if dla else []
+    plan = build_plan(
+        bundle.read(graph.file),
+        bundle.manifest.spec.batch,
+        weak_types=sorted(weak_types),
+        fp32_tensors=graph.fp32_tensors,
+        dla=dla,
+        plugins=plugins,
+        small_workspace=job.small_workspace,
+        timing_cache=cache_folder() / "timing" / f"{this_target(find_gpu()).slug}.cache",
+        progress=progress,
+    )
+    Path(PLAN_FILE).write_bytes(plan)
+    return Outcome(
+        fell_back=tuple(dla.fell_back if dla else ()), plugin_layers=tuple(plugins.layers if plugins else ())
+    )
+
+
+def verify(bundle: Bundle, job: Job) -> Outcome:
+    gpu, plan = Gpu(), Path(PLAN_FILE).read_bytes()
+
+    def load() -> Executor:
+        executor = TensorRTExecutor(gpu, plan, bool(job.graph.plugins), job.dla)
+        if job.plugin_layers and (missing := executor.missing_layers(job.plugin_layers)):
+            raise EngineError(f"the engine inspector does not list the plugin layer {', '.join(missing)}")
+        return executor
+
+    return Outcome(try_out(gpu, load, bundle, job.graph), plugin_layers=job.plugin_layers)
 
 
 def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, graph: Graph) -> Trial:
@@ -70,7 +90,7 @@ def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, gra
         pipeline = CudaPipeline(gpu, load_executor, spec, Options(), mapped=mapped)
         try:
             verdicts.append(self_test.check(spec, graph, pipeline))
-            times = pipeline.stage_times(sample, Options(), _TIMED_RUNS)
+            times = _stage_times(pipeline, sample)
         finally:
             pipeline.close()
         medians[mapped] = {stage: statistics.median(seconds) for stage, seconds in times.items()}
@@ -79,37 +99,43 @@ def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, gra
     return Trial(verdicts[fastest].error, network_ms, fastest, str(verdicts[fastest]))
 
 
-def _plugin_library(bundle: Bundle, name: str, folder: Path) -> Path:
-    if name != "edgekit":
-        content = bundle.read(name)
-        (folder / name).write_bytes(content)
-        return folder / name
-    if library := builtin_library():
+def _stage_times(pipeline: CudaPipeline, sample: Sample) -> dict[str, list[float]]:
+    """The first runs show how many more there is time for."""
+    start = time.perf_counter()
+    first = pipeline.stage_times(sample, Options(), _FIRST_RUNS)
+    runs = int(_TIMED_SECONDS * _FIRST_RUNS / (time.perf_counter() - start))
+    return pipeline.stage_times(sample, Options(), min(runs, _TIMED_RUNS)) if runs > _FIRST_RUNS else first
+
+
+def _plugin_library(bundle: Bundle, name: str) -> Path:
+    if name == BUILT_IN and (library := builtin_library()):
         return library
-    raise EngineError("edgekit was installed without its plugin library, which needs nvcc and TensorRT's headers")
+    content, copy = bundle.read(name), Path("plugins", name).absolute()
+    copy.parent.mkdir(exist_ok=True)
+    copy.write_bytes(content)
+    return copy
 
 
-def main(stage: str, bundle_path: str, graph_number: str, dla_core: str, plan_path: str) -> None:
+def main(job_file: str) -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever native code prints belongs in the log
     logging.basicConfig(level=logging.DEBUG, format="%(message)s")
 
     def answer(**fields: Any) -> None:
         try:
-            answers.write(msgspec.json.encode(fields) + b"\n")
+            answers.write(msgspec.json.encode(Answer(**fields)) + b"\n")
         except BrokenPipeError:  # the parent is gone, and TensorRT would swallow an exception and build on
             os._exit(1)
 
     try:
-        bundle, plan = Bundle.open(bundle_path), Path(plan_path)
-        graph, core = bundle.manifest.graphs[int(graph_number)], msgspec.json.decode(dla_core)
-        if stage == "build":
-            answer(done=build(bundle, graph, core, plan, lambda *step: answer(progress=step)))
-        else:
-            load = functools.partial(TensorRTExecutor, plan.read_bytes(), bool(graph.plugins), core)
-            answer(done=try_out(Gpu(), load, bundle, graph))
+        job = msgspec.json.decode(Path(job_file).read_bytes(), type=Job)
+        bundle = Bundle.open(os.fsdecode(job.bundle))
+        done = build(bundle, job, lambda *step: answer(progress=step)) if job.stage == "build" else verify(bundle, job)
+        answer(done=replace(done, warnings=tuple(load_tensorrt().warnings)))
     except (EdgekitError, OSError) as error:
         answer(failed=str(error))
+    except MemoryError:
+        answer(failed="the process ran out of memory")
 
 
 if __name__ == "__main__":
