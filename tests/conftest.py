@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.device import find_gpu
 from tests.support.fixtures import ROOT, data, private_cache  # noqa: F401
+from tests.support.orin import orin  # noqa: F401
 
 settings.register_profile(
     "edgekit", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)

@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
-import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -16,12 +15,10 @@ from edgekit import sample
 from edgekit.compiler import half, passes
 from edgekit.compiler.passes import simplifier
 from edgekit.compiler.verify import check_same_detections
-from edgekit.errors import BundleError, EngineError, VerificationError
-from edgekit.runtime.engines import building, store, worker
+from edgekit.errors import BundleError, VerificationError
 from edgekit.runtime.selftest import SelfTest
 from tests.convert.nets import altered_sample, files_of
 from tests.support.cli import run_cli
-from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 
 SCENES = [sample.scene(seed).image for seed in (10, 11, 12)]
 
@@ -155,25 +152,8 @@ def test_an_overflow_that_was_not_foreseen_publishes_nothing(old, monkeypatch, t
         edgekit.convert(source, old, build=False)
 
 
-def test_an_engine_with_wrong_outputs_publishes_nothing(old, monkeypatch):
-    def run_worker(stage, bundle, graph, dla, plan, progress):
-        model = onnx.load_from_string(bundle.read(graph.file))
-        next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
-        plan.write_bytes(model.SerializeToString())
-        gpu = EmulatedGpu()
-        try:
-            trial = stage == "verify" and worker.try_out(
-                gpu, lambda: HostExecutor(gpu, plan.read_bytes()), bundle, graph
-            )
-        except VerificationError as error:
-            raise EngineError(str(error)) from None
-        return msgspec.to_builtins(trial or [])
-
-    orin = edgekit.device.GpuModel("Orin", 87, 16, True)
-    monkeypatch.setattr(building, "run_worker", run_worker)
-    monkeypatch.setattr(building, "installed_module", lambda: "tensorrt")
-    monkeypatch.setattr(building, "find_gpu", lambda: orin)
-    monkeypatch.setattr(building, "this_target", lambda *_: store.Target(orin, "TensorRT 10.3.0"))
+def test_an_engine_with_wrong_outputs_publishes_nothing(old, orin):
+    orin.set(faults={"*": "wrong"})
     code, _, err = run_cli("convert", sample.MODEL, "-o", old, "--precision", "fp32")
     assert code == 1
     assert "does not reproduce the source model" in err

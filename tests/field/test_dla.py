@@ -1,72 +1,62 @@
 """No DLA is at hand: these check what is asked of TensorRT, on a stand-in, and the refusals."""
 
-import functools
 import json
-from types import SimpleNamespace
-from unittest import mock
 
 import onnx
 import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.backends.tensorrt import builder, library
+from edgekit.backends.tensorrt import library
+from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.dla import Dla, calibration_cache, check_dla
 from edgekit.errors import EngineError
-from edgekit.runtime.engines import building, store
+from edgekit.runtime.engines import store, variants
+from tests.backends.variants import toy_with
+from tests.convert.nets import detector
 from tests.support.cli import run_cli
-from tests.support.toys import toy_bundle
+from tests.support.toys import locator, picture, toy_bundle
 
 
-def stand_in(version, cores=2):
-    api = mock.MagicMock(__name__="tensorrt", __version__=version)
-    api.ILogger = api.IProgressMonitor = api.IInt8EntropyCalibrator2 = object
-    api.NetworkDefinitionCreationFlag.STRONGLY_TYPED = 1 if version.startswith("10") else 0
-    made = api.Builder.return_value
-    made.num_DLA_cores, made.build_serialized_network.return_value = cores, b"plan"
-    layers = [SimpleNamespace(name=name, type=name) for name in ("conv", "softmax")]
-    made.create_network.return_value = mock.Mock(num_inputs=0, num_layers=2, get_layer=layers.__getitem__)
-    made.create_builder_config.return_value.can_run_on_DLA = lambda layer: layer.name == "conv"
-    return library.TensorRT(api)
-
-
-def built_with(monkeypatch, version, **options):
-    """The network's creation flags, the names of the builder's flags, and its configuration."""
-    tensorrt = stand_in(version)
-    monkeypatch.setattr(builder, "load_tensorrt", lambda: tensorrt)
-    assert builder.build_plan(b"", **options) == b"plan"
-    made, flags = tensorrt.api.Builder.return_value, tensorrt.api.BuilderFlag
-    config = made.create_builder_config.return_value
-    chosen = {
-        name
-        for name in ("INT8", "FP16", "GPU_FALLBACK")
-        if mock.call(getattr(flags, name)) in config.set_flag.mock_calls
-    }
-    return made.create_network.call_args.args[0], chosen, config
+def built_with(orin, version, **options):
+    """Whether the network is strongly typed, and the builder's flags beside TF32."""
+    orin.set(version=version)
+    assert build_plan(detector("y = Softmax(x)").model.SerializeToString(), **options)
+    build = orin.noted("build")[-1]
+    return build["strongly_typed"], set(build["flags"]) - {"TF32"}
 
 
 @pytest.mark.parametrize(
     ("version", "weak_types", "expected"),
     [
-        ("10.3.0", (), (2, set())),
-        ("10.16.2.1", ("fp16", "int8"), (0, {"INT8", "FP16"})),
-        ("10.3.0", ("int8",), (0, {"INT8"})),
-        ("11.4.1", ("fp16", "int8"), (1, set())),
+        ("10.3.0", (), (True, set())),
+        ("10.16.2.1", ("fp16",), (False, {"FP16"})),
+        ("11.4.1", ("fp16", "int8"), (True, set())),
     ],
 )
-def test_only_tensorrt_10_is_weakly_typed_and_only_when_asked(monkeypatch, version, weak_types, expected):
-    assert built_with(monkeypatch, version, weak_types=weak_types)[:2] == expected
+def test_only_tensorrt_10_is_weakly_typed_and_only_when_asked(orin, version, weak_types, expected):
+    assert built_with(orin, version, weak_types=weak_types) == expected
 
 
-def test_on_10_3_a_dla_gets_our_ranges_and_lists_what_falls_back(monkeypatch):
+def test_on_10_3_a_dla_gets_our_ranges_and_lists_what_falls_back(orin):
     dla = Dla(1, {"image": 127.0})
-    _, flags, config = built_with(monkeypatch, "10.3.0", weak_types=("fp16", "int8"), dla=dla)
-    assert (flags, config.DLA_core, dla.fell_back) == ({"INT8", "FP16", "GPU_FALLBACK"}, 1, ["softmax"])
-    assert config.int8_calibrator.read_calibration_cache() == b"TRT-100300-EntropyCalibration2\nimage: 3f800000\n"
+    _, flags = built_with(orin, "10.3.0", weak_types=("fp16", "int8"), dla=dla)
+    assert (flags, orin.noted("build")[0]["dla"], dla.fell_back) == ({"INT8", "FP16", "GPU_FALLBACK"}, 1, ["node_of_y"])
+    assert orin.noted("scales")[0]["scales"] == {"image": 1.0}
 
 
-def test_on_11_4_1_a_dla_is_strongly_typed(monkeypatch):
-    assert built_with(monkeypatch, "11.4.1", weak_types=("fp16",), dla=Dla(0))[:2] == (1, {"GPU_FALLBACK"})
+def test_on_11_4_1_a_dla_is_strongly_typed(orin):
+    assert built_with(orin, "11.4.1", weak_types=("fp16",), dla=Dla(0)) == (True, {"GPU_FALLBACK"})
+
+
+def test_a_dla_engine_takes_one_shape_and_loads_without_a_builder(orin, tmp_path):
+    bundle = toy_with(tmp_path / "toy", "fp16", network=locator(batch=2, free_batch=True))
+    assert run_cli("build", bundle.path, "--dla", "1").code == 0
+    assert [(build["dla"], build["profiles"]) for build in orin.noted("build")] == [(1, [[2, 2, 2]])]
+    orin.forget()
+    with edgekit.Detector(bundle, device="dla:1", build=False) as running:
+        assert running(picture(96, 64, red=(5, 5, 30, 30))).xyxy.tolist() == [[5, 5, 30, 30]]
+    assert not orin.noted("Builder")
 
 
 def test_a_scale_is_written_most_significant_byte_first():
@@ -83,9 +73,10 @@ def test_a_scale_is_written_most_significant_byte_first():
         ("11.4.1", 2, 2, "no core 2"),
     ],
 )
-def test_a_version_or_a_board_without_one_is_refused(version, cores, core, message):
+def test_a_version_or_a_board_without_one_is_refused(orin, version, cores, core, message):
+    orin.set(version=version, dla_cores=cores)
     with pytest.raises(EngineError, match=message):
-        check_dla(stand_in(version, cores), core)
+        check_dla(library.load_tensorrt(), core)
 
 
 @pytest.mark.skipif(library.installed_module() != "tensorrt_rtx", reason="needs TensorRT-RTX alone")
@@ -94,7 +85,7 @@ def test_a_builder_that_would_ignore_the_dla_is_refused(tmp_path):
     assert (code, "no DLA support" in err) == (1, True)
 
 
-def test_convert_gives_every_tensor_a_range_and_each_version_its_graphs(tmp_path, monkeypatch):
+def test_convert_gives_every_tensor_a_range_and_each_version_its_graphs(tmp_path, orin):
     frames = sample.save_scenes(tmp_path / "frames", count=12)
     bundle = edgekit.convert(sample.MODEL, tmp_path / "out", "int8", frames, max_drop=10, dla=0, build=False)
     ranges, graph = json.loads(bundle.read("dla-ranges.json")), onnx.load_from_string(bundle.read("dla.onnx")).graph
@@ -109,17 +100,18 @@ def test_convert_gives_every_tensor_a_range_and_each_version_its_graphs(tmp_path
         ("10.3.0", ["dla.onnx", "fp16.onnx"]),
         ("11.4.1", ["model.onnx", "int8-fp32.onnx", "fp16.onnx"]),
     ):
-        monkeypatch.setattr(building, "load_tensorrt", functools.partial(stand_in, version))
-        assert [graph.file for graph in building._graphs_for(bundle, store.Target(None, version, 0))] == files
+        orin.set(version=version)
+        assert [graph.file for graph in variants.graphs_for(bundle, store.Target(None, version, 0))] == files
 
 
-@pytest.mark.parametrize("fits", [True, False])
-def test_timings_are_saved_and_reused_unless_they_are_another_devices(monkeypatch, tmp_path, fits):
-    tensorrt, path = stand_in("10.3.0"), tmp_path / "timing" / "orin.cache"
-    monkeypatch.setattr(builder, "load_tensorrt", lambda: tensorrt)
-    config = tensorrt.api.Builder.return_value.create_builder_config.return_value
-    config.create_timing_cache = lambda saved: SimpleNamespace(serialize=lambda: saved + b"+")
-    config.set_timing_cache.return_value = fits
-    for _ in range(2):
-        builder.build_plan(b"", timing_cache=path)
-    assert path.read_bytes() == (b"++" if fits else b"+")
+@pytest.mark.parametrize(
+    ("spoil", "builds_held"),
+    [(bytes, 2), (lambda saved: saved.replace(b"10.3", b"10.4"), 1), (lambda saved: saved[:3], 1)],
+)
+def test_timings_are_saved_and_reused_unless_they_are_foreign_or_damaged(orin, tmp_path, spoil, builds_held):
+    path = tmp_path / "timing" / "orin.cache"
+    built_with(orin, "10.3.0", timing_cache=path)
+    path.write_bytes(spoil(path.read_bytes()))
+    built_with(orin, "10.3.0", timing_cache=path)
+    assert path.read_bytes().count(b"+") == builds_held  # the stand-in adds one for each build
+    assert not library.load_tensorrt().warnings

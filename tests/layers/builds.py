@@ -83,8 +83,8 @@ def compile_on_cpu(source, output):
     return [*_GXX, "-O1", "-fvisibility=hidden", *stand_ins, "-x", "c++", "-c", source, "-o", output]
 
 
-def link_with_driver(objects, library):
-    run(*_GXX, "-shared", NATIVE / "direct.cpp", *objects, "-o", library)
+def link_with_driver(objects, library, namespace="edgekit"):
+    run(*_GXX, "-shared", f'-DEDGEKIT_NAMESPACE="{namespace}"', NATIVE / "direct.cpp", *objects, "-o", library)
 
 
 @_kept

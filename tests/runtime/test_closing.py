@@ -85,12 +85,6 @@ class WatchedGpu(EmulatedGpu):
         self.memories.append(weakref.ref(memory.array, lambda _: queue and freed_early.append(size)))
         return memory
 
-    def capture(self, enqueue):
-        try:
-            return super().capture(enqueue)
-        finally:
-            self._capturing = None
-
 
 session_of = functools.cache(Session)
 

@@ -26,7 +26,7 @@ class EmulatedGpu:
         self._reverse = reverse
         self._queue = collections.deque()
         self._pinned = []
-        self._capturing = None
+        self.capturing = None
         self.counts = collections.Counter()
 
     def enter(self):
@@ -51,7 +51,7 @@ class EmulatedGpu:
 
     def copy(self, target, source, size):
         pinned = any(0 <= source - array.ctypes.data < array.size for array in self._pinned)
-        if not pinned and not self._capturing:
+        if not pinned and not self.capturing:
             self.synchronize()
             ctypes.memmove(target, source, size)
         else:
@@ -61,13 +61,22 @@ class EmulatedGpu:
         self.enqueue(lambda: self._kernels[kernel](grid, block, arguments, self._reverse))
 
     def enqueue(self, work):
-        (self._capturing.steps if self._capturing else self._queue).append(work)
+        (self.capturing.steps if self.capturing else self._queue).append(work)
 
     def capture(self, enqueue):
+        self.begin_capture()
+        try:
+            enqueue()
+            return self.end_capture()
+        finally:
+            self.capturing = None
+
+    def begin_capture(self):
         self.counts["captures"] += 1
-        self._capturing = graph = SimpleNamespace(steps=[])
-        enqueue()
-        self._capturing = None
+        self.capturing = SimpleNamespace(steps=[])
+
+    def end_capture(self):
+        graph, self.capturing = self.capturing, None
 
         def replay():
             self.counts["graph launches"] += 1

@@ -25,6 +25,10 @@ template <class Items> Items items_of(const Field& field) {
     return Items(first, first + field.length);
 }
 
+// For the stand-in TensorRT's registry. The name past the last one is null.
+extern "C" const char* plugin_name(int index) { return size_t(index) < layers().size() ? layers()[index].name : nullptr; }
+extern "C" const char* plugin_namespace() { return EDGEKIT_NAMESPACE; }
+
 Job* make_job(Request& request) {
     constexpr int FLOAT32_FIELD = 1, INT32_FIELD = 5;
     auto job = std::make_unique<Direct>();

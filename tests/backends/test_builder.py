@@ -1,0 +1,103 @@
+"""Precision constraints, profiles and activation memory, on the stand-in Orin."""
+
+import numpy as np
+import onnx
+import pytest
+
+import edgekit
+from edgekit import sample
+from edgekit.bundle import Bundle
+from edgekit.compiler.contents import Contents
+from edgekit.doctor import plugin_bundles
+from edgekit.runtime.engines import build_engine, usable_engine
+from edgekit.runtime.selftest import SelfTest
+from tests.backends.running import engine_outputs
+from tests.convert.nets import altered_sample
+from tests.support.cli import run_cli
+from tests.support.orin import ORIN
+from tests.support.toys import locator, picture, toy_bundle
+
+# `large` and `larger` pass FP16's largest number. The Gemm is two layers to the parser, and its input is quantized.
+OVERFLOWING = """
+    <ir_version: 9, opset_import: ["": 17]>
+    net (float[1,2] x) => (float[1,2] y)
+    <float step = {0.5}, int8 zero = {0}, float gain = {1e5}, float[2,2] mix = {1, 0, 0, 2}, float[2] bias = {1, 1}> {
+        q = QuantizeLinear(x, step, zero)
+        d = DequantizeLinear(q, step, zero)
+        large = Mul(d, gain)
+        larger = Gemm(large, mix, bias)
+        back = Div(larger, gain)
+        root = Sqrt(back)
+        y = Identity(root)
+    }"""
+
+
+def weakly_typed(fp32_tensors):
+    model, feed = onnx.parser.parse_model(OVERFLOWING), {"x": np.array([[2, 3]])}
+    return engine_outputs(model, feed, weak_types=("fp16", "int8"), fp32_tensors=fp32_tensors)["y"][0]
+
+
+def test_the_nodes_that_need_fp32_are_constrained_and_the_rest_keep_fp16(orin):
+    y = weakly_typed(("d", "large", "larger", "back"))
+    assert y.tolist() == np.sqrt([2, 6]).astype(np.float16).tolist()
+    [build] = orin.noted("build")
+    assert {"FP16", "INT8"} < set(build["flags"])
+    assert build["fp32"] == ["node_of_large", "node_of_larger", "(Unnamed Layer)", "node_of_back"]
+
+
+@pytest.mark.parametrize("fp32_tensors", [(), ("large", "back"), ("larger", "back")])
+def test_without_those_constraints_the_stand_in_overflows(orin, fp32_tensors):
+    assert not np.isfinite(weakly_typed(fp32_tensors)).any()
+
+
+def test_a_constraint_on_a_quantized_layer_leaves_it_in_int8(orin):
+    text = OVERFLOWING.replace("Mul(d, gain)", "Mul(d, d)")
+    engine_outputs(
+        onnx.parser.parse_model(text), {"x": np.ones((1, 2))}, weak_types=("fp16", "int8"), fp32_tensors=["large"]
+    )
+    assert orin.noted("build")[0]["fp32"] == []
+
+
+def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(orin, tmp_path):
+    orin.set(faults={"*": "refuses FP16 scales"})
+    nodes = "large = Mul(before, gain) low = Neg(large) top = Max(large, low) back = Div(top, gain) sign = Sign(before)"
+    source = altered_sample(tmp_path / "m.onnx", f"{nodes} after = Mul(back, sign)", gain=60000.0)
+    options = "--precision", "int8", "--calib", sample.save_scenes(tmp_path / "frames", count=12), "--max-drop", 10
+    _, out, err = run_cli("convert", source, "-o", tmp_path / "b", *options)
+    assert "built int8-fp32.onnx (INT8)" in out, err
+    weak = orin.noted("build")[1]
+    assert {"FP16", "INT8"} < set(weak["flags"])
+    assert 4 <= len(weak["fp32"]) < 10
+    assert "dequantize" in usable_engine(Bundle.open(tmp_path / "b"), ORIN, build=False).record.fallback[0]
+
+
+def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin, tmp_path):
+    network = plugin_bundles._network("RealFft2")
+    contents = Contents(SelfTest.read(plugin_bundles.plugin_bundle("RealFft2", tmp_path / "b")), {})
+    contents.add("weak", "int8", network, weakly_typed=True)
+    with_plugin, without = contents.graphs
+    model, feed = onnx.load_from_string(contents.files[without.file]), {"image": np.ones((1, 3, 16, 16))}
+    engine_outputs(model, feed, weak_types=["fp16"], fp32_tensors=without.fp32_tensors)
+    products = {node.name for node in model.graph.node if node.op_type == "MatMul"}
+    assert (len(products), with_plugin.fp32_tensors) == (6, ())
+    assert products < set(orin.noted("build")[0]["fp32"])
+
+
+def test_each_batch_size_runs_on_its_best_profile_in_one_block_of_activation_memory(orin, tmp_path):
+    import cupy
+
+    bundle = toy_bundle(tmp_path / "toy", locator(batch=4, free_batch=True))
+    build_engine(bundle)
+    assert orin.noted("build")[0]["profiles"] == [[1, 4, 4], [1, 1, 1]]
+    orin.forget()
+    frames = [picture(96, 64, red=(5, 5, right, 30)) for right in (20, 30, 40, 50)]
+    with edgekit.Detector(bundle, device="cuda", build=False) as detector:
+        detector(frames)
+        held = cupy.device_bytes()
+        for count in (1, 2, 3, 4):
+            assert [found.xyxy[0, 2] for found in detector(frames[:count])] == [20, 30, 40, 50][:count]
+        assert cupy.device_bytes() == held
+    contexts = orin.noted("context")
+    assert sorted((one["batch"], one["profile"]) for one in contexts) == [(1, 1), (2, 0), (3, 0), (4, 0)]
+    assert len({one["memory"] for one in contexts}) == 1
+    assert not orin.noted("Builder")

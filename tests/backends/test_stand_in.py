@@ -1,0 +1,166 @@
+"""Each rule of the stand-in TensorRT is shown to fail: a small application is run with one mistake at a time."""
+
+import gc
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.runtime.cuda.gpu import Gpu
+from tests.layers import builds
+
+GRAPH = """
+    <ir_version: 9, opset_import: ["": 17, "edgekit": 1]>
+    net (float[N,1,2,2] x) => (float[N,2,2,2] y) {
+        y = edgekit.RealFft2<power=0.0, plugin_namespace="edgekit">(x)
+    }"""
+
+
+class Failed(Exception):
+    pass
+
+
+def succeeds(result):
+    if result is None or result is False:
+        raise Failed("; ".join(load_tensorrt().errors))
+    return result
+
+
+def build(mistake):
+    tensorrt = load_tensorrt()
+    trt, library = tensorrt.api, str(builds.kernels_on_cpu())
+    builder = trt.Builder(tensorrt.logger)
+    config, registry = builder.create_builder_config(), builder.get_plugin_registry()
+    if mistake != "no library":
+        succeeds(registry.load_library(__file__ if mistake == "not a library" else library))
+    if mistake == "library loaded twice":
+        succeeds(registry.load_library(library))
+    config.plugins_to_serialize = [] if mistake == "library left out of the plan" else [library]
+    strong = trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+    network = builder.create_network(strong if mistake == "flag for a bit" else 1 << int(strong))
+    parser = trt.OnnxParser(network, tensorrt.logger)
+    text = GRAPH.replace(', plugin_namespace="edgekit"', "") if mistake == "namespace only as a domain" else GRAPH
+    if mistake != "nothing parsed" and not parser.parse(onnx.parser.parse_model(text).SerializeToString()):
+        raise Failed(parser.get_error(0))
+    if mistake == "FP16 flag on strong types":
+        config.set_flag(trt.BuilderFlag.FP16)
+    if mistake == "layer precision on strong types":
+        network.get_layer(0).precision = trt.DataType.FLOAT
+        succeeds(not tensorrt.errors)
+    if mistake == "unknown attribute":
+        config.max_workspace_size = 1 << 20
+    if mistake == "monitor raises":
+        config.progress_monitor = type(
+            "Monitor", (trt.IProgressMonitor,), dict.fromkeys(("phase_start", "step_complete"), len)
+        )()
+    for batches in (
+        [] if mistake == "no profile" else [(1, 2, 2), (2, 1, 1) if mistake == "min over max" else (1, 1, 1)]
+    ):
+        profile = builder.create_optimization_profile()
+        profile.set_shape(
+            "x", *((batch, 1, 2, 3 if mistake == "profile against a fixed axis" else 2) for batch in batches)
+        )
+        succeeds(config.add_optimization_profile(profile) >= 0)
+    return bytes(succeeds(builder.build_serialized_network(network, config)))
+
+
+def run(plan, mistake):
+    tensorrt, gpu, other = load_tensorrt(), Gpu(), Gpu()
+    trt, runtime = tensorrt.api, tensorrt.api.Runtime(tensorrt.logger)
+    runtime.engine_host_code_allowed = mistake != "host code not allowed"
+    engine = succeeds(runtime.deserialize_cuda_engine(plan[:-1] if mistake == "plan cut off" else plan))
+    size = engine.device_memory_size_v2
+    held = SimpleNamespace(x=gpu.memory(512), y=gpu.memory(16 if mistake == "output too small" else 512))
+    held.activations = gpu.memory(size + 256)
+    held.context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+    if mistake == "shape before profile":
+        held.context.set_input_shape("x", (1, 1, 2, 2))
+    stream = other.stream if mistake == "profile set on another stream" else gpu.stream
+    held.context.set_optimization_profile_async(2 if mistake == "no such profile" else 1, stream)
+    if mistake not in ("no shape", "shape before profile"):
+        succeeds(held.context.set_input_shape("x", (2 if mistake == "shape outside the profile" else 1, 1, 2, 2)))
+    if mistake != "no activation memory":
+        address = held.activations.ptr + 16 * (mistake == "activations misaligned")
+        held.context.set_device_memory(address, size - (mistake == "activations too small"))
+    succeeds(held.context.set_tensor_address("x", held.x.ptr + 16 * (mistake == "tensor misaligned")))
+    if mistake != "no address":
+        succeeds(held.context.set_tensor_address("Y" if mistake == "unknown tensor" else "y", held.y.ptr))
+    x, y = np.ones(4, np.float32), np.empty(8, np.float32)
+    gpu.copy(held.x.ptr, x.ctypes.data, x.nbytes)
+
+    def enqueue():
+        succeeds(held.context.execute_async_v3(gpu.stream))
+
+    if mistake != "first run captured":
+        enqueue()
+        gpu.synchronize()
+    graph = gpu.capture(enqueue)
+    if mistake.endswith(" dropped"):
+        delattr(held, mistake.split()[0])
+        gc.collect()
+    graph()
+    gpu.copy(y.ctypes.data, held.y.ptr, y.nbytes)
+    return y
+
+
+def test_with_no_mistake_the_application_gets_its_result(orin):
+    assert run(build(""), "") == pytest.approx([4, 0, 0, 0, 0, 0, 0, 0], abs=1e-6)
+    assert not load_tensorrt().warnings
+
+
+MISTAKES = {
+    "unknown attribute": (AttributeError, "max_workspace_size"),
+    "flag for a bit": (TypeError, "incompatible"),
+    "no library": (Failed, "Plugin not found"),
+    "not a library": (Failed, "Cannot load the plugin library"),
+    "library loaded twice": (Failed, "registered already"),
+    "namespace only as a domain": (Failed, "Plugin not found"),
+    "nothing parsed": (Failed, "at least one output"),
+    "FP16 flag on strong types": (Failed, "strongly typed network cannot"),
+    "layer precision on strong types": (Failed, "takes no layer precision"),
+    "monitor raises": (Failed, "cancelled"),
+    "no profile": (Failed, "no optimization profile"),
+    "min over max": (Failed, "profile is not valid"),
+    "profile against a fixed axis": (Failed, "Dimension mismatch"),
+    "library left out of the plan": (Failed, "Cannot find the plugin"),
+    "host code not allowed": (Failed, "host code"),
+    "plan cut off": (Failed, "not valid"),
+    "no such profile": (RuntimeError, "optimization profile"),
+    "profile set on another stream": (Failed, "not been synchronized"),
+    "shape before profile": (Failed, "input dimensions"),
+    "no shape": (Failed, "input dimensions"),
+    "shape outside the profile": (Failed, "outside profile 1"),
+    "no activation memory": (Failed, "no device memory"),
+    "activations misaligned": (Failed, "not aligned"),
+    "activations too small": (Failed, "too small"),
+    "tensor misaligned": (Failed, "256 bytes"),
+    "no address": (Failed, "address is not set"),
+    "unknown tensor": (Failed, "no tensor named Y"),
+    "first run captured": (Failed, "cannot be captured"),
+    "output too small": (RuntimeError, "illegal memory access"),
+    "x dropped": (RuntimeError, "illegal memory access"),
+    "activations dropped": (RuntimeError, "illegal memory access"),
+    "context dropped": (RuntimeError, "context was destroyed"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_each_mistake_is_caught(orin, mistake):
+    error, message = MISTAKES[mistake]
+    with pytest.raises(error, match=message):
+        run(build(mistake), mistake)
+
+
+def test_a_plan_is_for_one_version(orin):
+    plan = build("")
+    orin.set(version="10.16.2")
+    with pytest.raises(Failed, match=r"version 10\.3\.0"):
+        run(plan, "")
+
+
+def test_a_second_logger_is_ignored_with_a_warning(orin):
+    tensorrt = load_tensorrt()
+    tensorrt.api.Runtime(tensorrt.api.ILogger())
+    assert "logger differs" in tensorrt.warnings[0]

@@ -1,0 +1,15 @@
+"""Toy bundles with several graph variants, which the stand-in's faults tell apart by name."""
+
+from edgekit.bundle import Graph
+from tests.support.toys import locator, toy_bundle
+
+
+def toy_with(path, *precisions, network=None):
+    """The same toy under each precision's name, before its FP32 graph `model.onnx`, which is named "locator"."""
+    network, extra = network or locator(), []
+    for precision in precisions:
+        model = type(network.model)()
+        model.CopyFrom(network.model)
+        model.graph.name = precision
+        extra.append((Graph(f"{precision}.onnx", precision, 0.0), model.SerializeToString()))
+    return toy_bundle(path, network, extra)
