@@ -1,4 +1,4 @@
-"""What each JetPack's TensorRT cannot take, after NVIDIA's operator table for its ONNX parser."""
+"""What each JetPack's TensorRT cannot take, after NVIDIA's operator table and the source of 10.3's ONNX parser."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _MOST_TOP_K = 3840
 _RESIZE_MODES = ("half_pixel_symmetric", "tf_crop_and_resize")  # that it lacks
 
 _REWRITTEN = "Convert rewrites it with standard operators where its sizes are fixed."
+_USUALLY_REWRITTEN = "Convert rewrites it where its types and sizes are known."
 _EXPORT_WITHOUT = "Export the model without it."
 _FIXES = {
     "AffineGrid DFT": _REWRITTEN,
@@ -37,6 +38,13 @@ _FIXES = {
     " StringSplit TfIdfVectorizer": _EXPORT_WITHOUT,
 }
 _UNSUPPORTED = {op_type: fix for op_types, fix in _FIXES.items() for op_type in op_types.split()}
+
+_Type = ir.DataType
+_TYPES = {_Type.FLOAT, _Type.FLOAT16, _Type.BFLOAT16, _Type.DOUBLE, _Type.BOOL}
+_TYPES |= {_Type.INT64, _Type.INT32, _Type.INT8, _Type.UINT8, _Type.INT4, _Type.FLOAT8E4M3FN}
+_FLOAT_ONLY = ("Gemm", "MatMul", "PRelu", "Pow", "Relu", "Erf")
+_NO_BOOLEANS = ("DepthToSpace", "SpaceToDepth", "GridSample", "Resize", "ReduceMax", "ReduceMin")
+_CONSTANT_AXES = {"CumSum": 1, "Pad": 3}  # the input's position; each reduction's is 1
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,10 @@ def listed(blockers: Sequence[Blocker]) -> str:
     return "\n  ".join([f"TensorRT on JetPack {OLDEST_JETPACK} cannot take these operators:", *map(str, blockers)])
 
 
+def is_too_new(op_type: str, opset: int, newest: int = 20) -> bool:
+    return opset > newest and onnx.defs.has(op_type, opset) and not onnx.defs.has(op_type, newest)
+
+
 def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str, str] | None:
     op_type, settings = node.op_type, graphs.attributes_of(node)
     rank = len(graphs.sizes(node.inputs[0]) or ()) if node.inputs else 0
@@ -80,7 +92,7 @@ def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str
     if op_type in _UNSUPPORTED and not (op_type == "DFT" and version >= (11, 2)):
         return "TensorRT has no such layer", _UNSUPPORTED[op_type]
     newest = 20 if version < (10, 16) else 24
-    if opset > newest and not onnx.defs.has(op_type, newest):
+    if is_too_new(op_type, opset, newest):
         return f"it is newer than opset {newest}", f"Export at opset {newest} or lower."
     if op_type == "GridSample" and rank > 4 and version < (11, 2):
         return "it samples a volume", "Sample each depth as a picture, or use JetPack 7.2.2."
@@ -99,7 +111,56 @@ def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str
     if op_type == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].uses():
         return "it gives indices", "Export with return_indices=False."
     if op_type == "ScatterND" and settings.get("reduction", "none") != "none":
-        return "it has a reduction", "Use ScatterElements, and export again."
+        return "it has a reduction", _USUALLY_REWRITTEN
     if op_type == "DeformConv" and (rank > 4 or (pads := settings.get("pads", ()))[:2] != pads[2:]) and rank != 3:
         return "it is 3-D or unevenly padded", "Pad its input first, and export again."
+    return (_type_objection(node) or _setting_objection(node, opset)) if version < (10, 16) else None
+
+
+def _type_objection(node: ir.Node) -> tuple[str, str] | None:
+    """TensorRT 10.3's."""
+    taken = {value.dtype for value in node.inputs if value is not None and value.dtype is not None}
+    given = {value.dtype for value in node.outputs if value.dtype is not None}
+    if lacking := sorted((taken | given) - _TYPES):
+        return f"TensorRT has no {lacking[0].name} tensors", "Use INT32, INT64 or FP32, and export again."
+    if any(value.dtype == _Type.UINT8 and not value.is_graph_output() for value in node.outputs):
+        return "it gives UINT8 inside the graph", "Cast a UINT8 input to float first, and use BOOL for masks."
+    if node.op_type in _FLOAT_ONLY and any(dtype.is_integer() for dtype in taken):
+        return "it takes integers", "Cast them to float, and export again."
+    if node.op_type in _NO_BOOLEANS and _Type.BOOL in taken:
+        return "it takes booleans", "Cast them to float, and export again."
+    return None
+
+
+def _setting_objection(node: ir.Node, opset: int) -> tuple[str, str] | None:
+    """TensorRT 10.3's."""
+    op_type, settings = node.op_type, graphs.attributes_of(node)
+    sizes = [graphs.sizes(value) for value in node.inputs]
+    axes = 1 if op_type.startswith("Reduce") else _CONSTANT_AXES.get(op_type)
+    if axes and len(node.inputs) > axes and node.inputs[axes] and graphs.operand(node, axes) is None:
+        return "its axes are computed", "Export with constant axes."
+    if op_type == "Squeeze" and not any(node.inputs[1:]) and None in (sizes[0] or ()):
+        return "it names no axes, and a size is free", "Give squeeze its axis, and export again."
+    if op_type == "ScatterND" and "reduction" in settings:
+        return "it has a reduction attribute", _USUALLY_REWRITTEN
+    if op_type == "ScatterElements" and settings.get("reduction", "none") == "none":
+        pairs = zip(sizes[0] or (), sizes[1] or (), strict=False)
+        if any(room and count and count > room for room, count in pairs):
+            return "it has more indices than places", "Leave the repeated indices out, and export again."
+    if op_type == "GroupNormalization" and opset >= 21:
+        return "it has a scale for each channel", _USUALLY_REWRITTEN
+    if op_type == "Gemm" and (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1):
+        return "in FP16 its alpha and beta must be 1", _USUALLY_REWRITTEN
+    if op_type in ("Mean", "MeanVarianceNormalization"):
+        return "in FP16 the parser gives it a constant of the wrong type", _USUALLY_REWRITTEN
+    if op_type == "LayerNormalization" and len(node.outputs) > 1:
+        return "it gives its statistics", "Compute them with ReduceMean, and export again."
+    if op_type in ("LpNormalization", "LpPool") and settings.get("p", 2) not in (1, 2):
+        return "its p is neither 1 nor 2", "Use Abs, Pow and a sum, and export again."
+    if op_type == "Resize" and settings.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return "it keeps the aspect ratio", "Give it its output's size, and export again."
+    if op_type == "BatchNormalization" and settings.get("training_mode"):
+        return "it is in training mode", "Export the model in evaluation mode."
+    if op_type == "LSTM" and settings.get("input_forget"):
+        return "its input and forget gates are coupled", "Export with separate gates."
     return None
