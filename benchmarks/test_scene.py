@@ -10,6 +10,7 @@ import edgekit
 from benchmarks.cpu.conftest import ultralytics  # noqa: F401 (a fixture)
 from benchmarks.harness import Row
 from edgekit.evaluation import match_classes, read_coco, read_labelled_image
+from edgekit.runtime import tiling
 from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.tiling import regions
 from edgekit.scene import FisheyeCamera, Lens, MemoryMap, Pose
@@ -17,6 +18,7 @@ from edgekit.scene import FisheyeCamera, Lens, MemoryMap, Pose
 TILE = 640
 CELL, GRID = (544, 416), 4  # a 2176x1664 mosaic, which both cut into the same twelve tiles
 MOSAICS = 6
+ENLARGED = 100
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +93,30 @@ def test_tiling_finds_no_fewer_objects(record, detector, sahi, mosaics):
     record(
         Row(f"Tiling, missed of {objects}", objects - our_hits, peer_value=objects - their_hits, target=1, **against),
         Row("Tiling, false boxes", our_boxes - our_hits, peer_value=their_boxes - their_hits, **against),
+    )
+
+
+def test_dropping_fragments_loses_no_objects(record, detector, data, monkeypatch):
+    """On photographs enlarged until their objects span several tiles. Each is merged with the rule, and without it."""
+    dataset = read_coco(data / "coco/val.json", data / "coco/val")
+    model_id = {theirs: ours for ours, theirs in match_classes(detector.names, dataset).items()}
+    merge, calls, counts = tiling.merge, [], []
+    monkeypatch.setattr(tiling, "merge", lambda *arguments: calls.append(arguments) or merge(*arguments))
+    for image in dataset.images[-ENLARGED:]:
+        scale, labels = 1920 / max(image.size), image.labels[~image.labels.crowd]
+        found = detector(cv2.resize(read_labelled_image(image), None, fx=scale, fy=scale), tile=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiling, "_fragments", lambda *_: [])
+            unfiltered = merge(*calls.pop())
+        if len(labels.xyxy):
+            truth = labels.xyxy * scale, np.array([model_id[one] for one in labels.class_id])
+            our_hits, all_hits = (hits(one.xyxy, one.class_id, *truth) for one in (found, unfiltered))
+            counts.append((len(labels.xyxy), our_hits, len(found), all_hits, len(unfiltered)))
+    objects, our_hits, our_boxes, all_hits, all_boxes = np.sum(counts, axis=0).tolist()
+    against = {"unit": "", "peer": "fragments kept", "target": 1}
+    record(
+        Row(f"Enlarged, missed of {objects}", objects - our_hits, peer_value=objects - all_hits, **against),
+        Row("Enlarged, false boxes", our_boxes - our_hits, peer_value=all_boxes - all_hits, **against),
     )
 
 

@@ -1,5 +1,7 @@
 """The mask, keypoints or oriented box of an object that no tile saw whole."""
 
+from collections import defaultdict
+
 import cv2
 import numpy as np
 
@@ -11,7 +13,10 @@ def join_shapes(merged: Detections, found: Detections, owner: Indices, objects: 
     """`merged` holds the rows `objects` of `found`. Where a row is a piece of one, `owner` says of which."""
     if found.compact_mask is None and found.keypoints is None and found.xyxyxyxy is None:
         return
-    groups = [np.flatnonzero(owner == row).tolist() or [row] for row in objects.tolist()]
+    pieces = defaultdict(list)
+    for row, one in enumerate(owner.tolist()):
+        pieces[one].append(row)
+    groups = [pieces[row] or [row] for row in objects.tolist()]
     if found.compact_mask is not None:
         merged.compact_mask = found.compact_mask.united(groups)
     for at, rows in enumerate(groups):

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from edgekit.runtime.cpu.decode import Floats, Indices
 from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.cpu.rotated import rotated_iou
 from edgekit.runtime.detections import Detections
+from edgekit.runtime.fragments import lies_on
 from edgekit.runtime.options import Options
 from edgekit.runtime.pieces import join_shapes
 from edgekit.runtime.pipeline import Region
@@ -75,14 +77,16 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region], options: Optio
     """One box for each object, from each region's detections in the frame's pixels.
 
     An object takes its best confidence, and the box of the best region that saw all of it. Where none did, its pieces
-    are joined. Boxes of one region have been through NMS, and are never taken for one object.
+    are joined. Boxes of one region have been through NMS, and are never taken for one object. A fragment of a
+    larger object is dropped.
     """
     found = Detections.concatenate(parts)
     region = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     limits = _limits(found.xyxy, region, regions)
     cut = np.isfinite(limits).max(axis=1)
     order = np.lexsort((-found.confidence, cut))
-    leader = _leaders(order, region, *_matches(found, region, limits, _tiling(tile).match))
+    touching, match = np.hstack([np.empty((2, 0), np.int64), *_touching(found, region)]), _tiling(tile).match
+    leader = _leaders(order, region, cut, *_matches(found, touching, limits, match))
 
     confidence, xyxy = found.confidence.copy(), found.xyxy.copy()
     np.maximum.at(confidence, leader, found.confidence)
@@ -90,13 +94,13 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region], options: Optio
     np.minimum.at(xyxy[:, :2], leader[pieces], found.xyxy[pieces, :2])
     np.maximum.at(xyxy[:, 2:], leader[pieces], found.xyxy[pieces, 2:])
 
-    objects = np.unique(leader)
-    best = objects[np.argsort(-confidence[objects], kind="stable")[: options.max_det]]
-    merged = found[best]
-    merged.xyxy, merged.confidence = xyxy[best], confidence[best]
-    join_shapes(merged, found, np.where(pieces, leader, -1), best)
-    merged.truncated = len(objects) > len(best) or any(part.truncated for part in parts)
-    return merged
+    objects, owner = np.unique(leader, return_inverse=True)
+    merged = found[objects]
+    merged.xyxy, merged.confidence = xyxy[objects], confidence[objects]
+    join_shapes(merged, found, np.where(pieces, leader, -1), objects)
+    kept = np.delete(np.arange(len(objects)), _fragments(merged, owner[touching], cut[objects], owner, region, match))
+    merged.truncated |= len(kept) > options.max_det
+    return merged[kept[np.argsort(-merged.confidence[kept], kind="stable")[: options.max_det]]]
 
 
 def _tiling(tile: Any) -> Tiling:
@@ -122,9 +126,9 @@ def _limits(xyxy: Floats, region: Indices, regions: Sequence[Region]) -> Floats:
     return np.where(cut, xyxy, np.array([-np.inf, -np.inf, np.inf, np.inf], np.float32))
 
 
-def _matches(found: Detections, region: Indices, limits: Floats, threshold: float) -> tuple[Indices, Indices]:
+def _matches(found: Detections, touching: Indices, limits: Floats, threshold: float) -> tuple[Indices, Indices]:
     """Pairs of rows that agree as far as both regions see, the closest pairs first."""
-    first, second = np.hstack([np.empty((2, 0), np.int64), *_touching(found, region)])
+    first, second = touching
     low = np.tile(np.maximum(limits[first, :2], limits[second, :2]), 2)
     high = np.tile(np.minimum(limits[first, 2:], limits[second, 2:]), 2)
     agreement = iou(found.xyxy[first].clip(low, high), found.xyxy[second].clip(low, high))
@@ -149,16 +153,38 @@ def _touching(found: Detections, region: Indices) -> Iterator[NDArray[Any]]:
         yield np.stack([ours + start, near[theirs]])
 
 
-def _leaders(order: Indices, region: Indices, first: Indices, second: Indices) -> Indices:
-    """For each row, the one among its object's rows that comes first in `order`."""
+def _leaders(order: Indices, region: Indices, cut: NDArray[np.bool_], first: Indices, second: Indices) -> Indices:
+    """For each row, the one among its object's rows that comes first in `order`.
+
+    A piece can match two objects. It never joins them, if each has a whole box and those do not match.
+    """
     rank, leader = np.argsort(order).tolist(), list(range(len(order)))
-    region_of = region.tolist()
+    region_of, is_cut = region.tolist(), cut.tolist()
     groups: dict[int, dict[int, int]] = {}  # by leader: its object's row in each region
     for one, other in zip(first.tolist(), second.tolist(), strict=True):
         better, worse = sorted((leader[one], leader[other]), key=rank.__getitem__)
         ours, theirs = (groups.setdefault(row, {region_of[row]: row}) for row in (better, worse))
-        if ours.keys().isdisjoint(theirs):
+        if ours.keys().isdisjoint(theirs) and (is_cut[worse] or not (is_cut[one] or is_cut[other])):
             ours.update(groups.pop(worse))
             for row in theirs.values():
                 leader[row] = better
     return np.array(leader, np.int64)
+
+
+def _fragments(
+    objects: Detections, touching: Indices, cut: NDArray[np.bool_], owner: Indices, region: Indices, match: float
+) -> Indices:
+    """The objects that no region saw whole, and that lie on a more confident one which one of their tiles lacks.
+
+    `owner` and `region` say which object each region's boxes went to. Where every tile of the smaller object has
+    a box for the larger one too, the network has told them apart.
+    """
+    part, whole = np.hstack([touching, touching[::-1]])
+    weaker = cut[part] & (objects.confidence[part] < objects.confidence[whole])
+    part, whole = np.divmod(np.unique(part[weaker] * len(objects) + whole[weaker]), len(objects))
+    inside = lies_on(objects, part, whole, match)
+    seen_in = defaultdict(set)
+    for one, place in zip(owner.tolist(), region.tolist(), strict=True):
+        seen_in[one].add(place)
+    pairs = zip(part[inside].tolist(), whole[inside].tolist(), strict=True)
+    return np.array([one for one, other in pairs if seen_in[one] - seen_in[other]], np.int64)

@@ -80,6 +80,42 @@ def test_a_small_object_in_front_of_a_large_one_stays():
     assert len(merged(boxes((5, 5, 70, 95)), boxes((20, 60, 35, 90)), boxes())) == 2
 
 
+LARGE, PART = (20, 5, 170, 95), (40, 60, 100, 90)  # the part ends at the first tile's seam
+
+
+def test_a_part_that_a_tile_takes_for_an_object_is_dropped():
+    found = merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes(), max_det=1)
+    assert_same(found, boxes(LARGE, confidence=0.9))
+    assert_same(merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes((80, 60, 130, 90))), found)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        pytest.param(boxes((85, 60, 100, 90)), boxes((85, 60, 110, 90)), id="the next tile sees it whole"),
+        pytest.param(boxes(PART, (20, 5, 100, 95)), boxes(), id="its tile sees both"),
+        pytest.param(boxes(PART, confidence=0.95), boxes(), id="it is the more confident"),
+        pytest.param(boxes((2, 60, 100, 100)), boxes(), id="it reaches outside"),
+        pytest.param(boxes(PART, class_id=1), boxes(), id="it has another class"),
+    ],
+)
+def test_an_object_on_a_seam_in_front_of_a_large_one_stays(left, right):
+    assert len(merged(boxes(LARGE, confidence=0.9), left, right)) == 2
+
+
+def test_a_piece_does_not_join_two_whole_objects():
+    found = merged(boxes((85, 10, 175, 30)), boxes((85, 10, 100, 30)), boxes((85, 10, 110, 30), confidence=0.9))
+    assert sorted(found.xyxy[:, 2]) == [110, 175]
+
+
+@pytest.mark.slow
+def test_one_large_object_in_a_photograph_gives_one_confident_box(data):
+    with edgekit.Detector(data / "models/yolov8n.onnx", conf=0.5, device="cpu") as detector:
+        for name, label in {"000000368038.jpg": "train", "000000423971.jpg": "toilet"}.items():
+            photo = cv2.imread(str(data / "coco/val" / name))
+            assert detector(cv2.resize(photo, None, fx=3, fy=3), classes=label, tile=True).labels == [label]
+
+
 def test_one_blurred_box_does_not_swallow_two_sharp_ones():
     assert len(merged(boxes((11, 10, 35, 30)), boxes((10, 10, 30, 30), (16, 10, 36, 30)), boxes())) == 2
 
