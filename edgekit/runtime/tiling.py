@@ -174,7 +174,7 @@ def _leaders(order: Indices, region: Indices, cut: NDArray[np.bool_], first: Ind
 def _fragments(
     objects: Detections, touching: Indices, cut: NDArray[np.bool_], owner: Indices, region: Indices, match: float
 ) -> Indices:
-    """The objects that no region saw whole, and that lie on a more confident one which one of their tiles lacks.
+    """The objects that no region saw whole, and that lie on a more confident one which more regions found.
 
     `owner` and `region` say which object each region's boxes went to. Where every tile of the smaller object has
     a box for the larger one too, the network has told them apart.
@@ -187,4 +187,5 @@ def _fragments(
     for one, place in zip(owner.tolist(), region.tolist(), strict=True):
         seen_in[one].add(place)
     pairs = zip(part[inside].tolist(), whole[inside].tolist(), strict=True)
-    return np.array([one for one, other in pairs if seen_in[one] - seen_in[other]], np.int64)
+    views = ((one, seen_in[one], seen_in[other]) for one, other in pairs)
+    return np.array([one for one, ours, theirs in views if len(ours) < len(theirs) and ours - theirs], np.int64)

@@ -133,14 +133,14 @@ def test_a_piece_inside_a_box_is_a_part_only_if_it_lies_on_the_mask(bottom, coun
     masks[0, :, 5:bottom, 10:190], masks[1, :, 60:90, 70:120] = True, True
     large = one((10, 5, 190, 95), 0.9, compact_mask=Masks.of(masks[0]))
     piece = one((70, 60, 120, 90), 0.8, compact_mask=Masks.of(masks[1]))
-    assert len(merge([large, piece, piece[:0]], TILES, Options(), True)) == count
+    assert len(merge([large, piece, large], TILES, Options(), True)) == count
 
 
 @pytest.mark.parametrize(("y", "count"), [(50, 1), (20, 2)])
 def test_a_piece_inside_a_slanted_boxs_bounds_is_a_part_only_if_it_lies_on_the_box(y, count):
     large, piece = slanted(110, 50, 100, 30, 45), slanted(115, y, 10, 6, 0)
     piece.confidence /= 2
-    assert len(merge([large, piece, piece[:0]], TILES, Options(), True)) == count
+    assert len(merge([large, piece, large], TILES, Options(), True)) == count
 
 
 def test_slanted_neighbours_in_two_tiles_stay_two_objects():

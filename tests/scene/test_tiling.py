@@ -81,25 +81,27 @@ def test_a_small_object_in_front_of_a_large_one_stays():
 
 
 LARGE, PART = (20, 5, 170, 95), (40, 60, 100, 90)  # the part ends at the first tile's seam
+RIGHT = (80, 5, 170, 95)  # the second tile's view of the large object
 
 
 def test_a_part_that_a_tile_takes_for_an_object_is_dropped():
-    found = merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes(), max_det=1)
+    found = merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes(RIGHT), max_det=1)
     assert_same(found, boxes(LARGE, confidence=0.9))
-    assert_same(merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes((80, 60, 130, 90))), found)
 
 
 @pytest.mark.parametrize(
     ("left", "right"),
     [
-        pytest.param(boxes((85, 60, 100, 90)), boxes((85, 60, 110, 90)), id="the next tile sees it whole"),
-        pytest.param(boxes(PART, (20, 5, 100, 95)), boxes(), id="its tile sees both"),
-        pytest.param(boxes(PART, confidence=0.95), boxes(), id="it is the more confident"),
-        pytest.param(boxes((2, 60, 100, 100)), boxes(), id="it reaches outside"),
-        pytest.param(boxes(PART, class_id=1), boxes(), id="it has another class"),
+        pytest.param(boxes((85, 60, 100, 90)), boxes((85, 60, 110, 90), RIGHT), id="the next tile sees it whole"),
+        pytest.param(boxes((40, 60, 70, 90)), boxes(RIGHT), id="no seam cuts it"),
+        pytest.param(boxes(PART), boxes(), id="no tile confirms the large one"),
+        pytest.param(boxes(PART, (20, 5, 100, 95)), boxes(RIGHT), id="its tile sees both"),
+        pytest.param(boxes(PART, confidence=0.95), boxes(RIGHT), id="it is the more confident"),
+        pytest.param(boxes((2, 60, 100, 100)), boxes(RIGHT), id="it reaches outside"),
+        pytest.param(boxes(PART, class_id=1), boxes(RIGHT), id="it has another class"),
     ],
 )
-def test_an_object_on_a_seam_in_front_of_a_large_one_stays(left, right):
+def test_an_object_in_front_of_a_large_one_stays(left, right):
     assert len(merged(boxes(LARGE, confidence=0.9), left, right)) == 2
 
 
