@@ -43,7 +43,7 @@ def publishing(output: str | os.PathLike[str]) -> Iterator[Path]:
     with writing(target):
         _check_replaceable(target)
         _remove_abandoned_drafts(target)
-    with _removed_afterwards(draft):
+    with removed_afterwards(draft):
         with writing(target):
             draft.mkdir(parents=True)
         yield draft
@@ -53,16 +53,16 @@ def publishing(output: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def _removed_afterwards(draft: Path) -> Iterator[None]:
-    """A draft may hold the user's frames, so a second process removes it if this one is killed."""
-    command = [sys.executable, "-I", "-S", "-c", _REMOVER, str(draft)]
+def removed_afterwards(folder: Path) -> Iterator[None]:
+    """The folder may come to hold the user's frames or model, so a second process removes it if this one is killed."""
+    command = [sys.executable, "-I", "-S", "-c", _REMOVER, str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as remover:
         try:
             assert remover.stdout
             remover.stdout.readline()
             yield
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
             remover.kill()
 
 

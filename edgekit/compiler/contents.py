@@ -1,6 +1,6 @@
 """Gathering a bundle's graphs and files."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -10,6 +10,7 @@ from edgekit.bundle import Graph, Precision
 from edgekit.compiler import fusion
 from edgekit.compiler.network import Network
 from edgekit.compiler.source.reading import BUNDLE_PRODUCER
+from edgekit.compiler.spool import SpooledFiles
 from edgekit.runtime.selftest import SelfTest
 
 FIRST_GRAPH = "model.onnx"
@@ -22,7 +23,7 @@ class Contents:
     self_test: SelfTest
     plugins: dict[str, bytes]  # the user's libraries
     graphs: list[Graph] = field(default_factory=list)
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: MutableMapping[str, bytes] = field(default_factory=SpooledFiles)
 
     def add(
         self,
@@ -40,6 +41,7 @@ class Contents:
     ) -> None:
         """A network with nonstandard layers gives two graphs: with their plugins, and without."""
         error = self.self_test.error(network.spec, (measured_on or network).run)
+        (measured_on or network).unload()
         graph = Graph(f"{name}.onnx", precision, error, gpu, cpu, weakly_typed, needs_fp32=needs_fp32, ranges=ranges)
         model = network.model
 
@@ -51,7 +53,7 @@ class Contents:
         if libraries and gpu and fusion.layer_names(model):
             with_plugins = replace(graph, file=f"{name}-plugins.onnx", cpu=False, plugins=libraries)
             store(with_plugins, fusion.with_plugins(model, foreign=bool(self.plugins)))
-            self.files |= self.plugins
+            self.files.update(self.plugins)
         store(graph, fusion.without_plugins(model))
 
     def _store(self, graph: Graph, model: onnx.ModelProto) -> None:

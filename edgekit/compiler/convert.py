@@ -1,6 +1,6 @@
 """From a source model to a published bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
@@ -9,6 +9,7 @@ from edgekit.compiler.contents import Contents
 from edgekit.compiler.forms import Forms, self_test_of
 from edgekit.compiler.heads import Recognised
 from edgekit.compiler.int8.prequantized import check_quantization
+from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.precision import FRAMES_CHECKED, Evidence
 from edgekit.compiler.settings import Settings, StrPath
@@ -29,6 +30,7 @@ class Converted:
 def convert(model: StrPath, output: StrPath, settings: Settings, progress: Progress = silent) -> Converted:
     with publishing(output) as draft:
         bundle = write_bundle(draft, *_compile(model, settings, progress))
+        reclaim()  # TensorRT needs the memory next
         try:
             lines = build_if_possible(bundle, progress, settings.dla) if settings.build else []
         except EngineError as error:
@@ -37,7 +39,7 @@ def convert(model: StrPath, output: StrPath, settings: Settings, progress: Progr
     return Converted(Bundle.open(output), lines)
 
 
-def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Manifest, dict[str, bytes]]:
+def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Manifest, Mapping[str, bytes]]:
     plugins = settings.read_plugins()
     progress("Reading the model", 0, 1)
     source = read_source(model, settings.overrides.settings().size, settings.task)
@@ -51,14 +53,21 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
     calibration = tasks.samples_for(source, settings, progress)
     samples: Samples = calibration or ()
     recognised = _recognise(source, calibration, settings, progress)
-    rewriter = passes.rewrite(recognised, source.resizable, samples, settings, progress)
+    resizable, digest = source.resizable, source.sha256
+    source_recipes, source_notes = recognised.network.spec.recipes, recognised.notes
+    del source  # each of these holds the weights
+    rewriter = passes.start(recognised, resizable, samples, settings, progress)
+    del recognised
+    passes.rewrite(rewriter, resizable, samples, settings)
     network = rewriter.network
 
     precision = "int8" if prequantized else settings.precision
     evidence = Evidence.gather(network, samples, passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED)
     quantized = _quantize(network, samples, settings, progress) if precision == "int8" else None
     self_test = self_test_of(network, quantized.network if quantized else None, evidence, settings.keep_frames)
-    contents = Contents(self_test, plugins, files={SELF_TEST_FILE: self_test.to_bytes()})
+    network.unload()
+    contents = Contents(self_test, plugins)
+    contents.files[SELF_TEST_FILE] = self_test.to_bytes()
     forms = Forms(precision, contents, evidence, progress)
     if quantized:
         forms.add_int8(quantized)
@@ -67,28 +76,28 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
     if quantized and settings.dla is not None and not prequantized:
         forms.add_dla(network, settings.max_drop, settings.conf)
 
-    notes = [*(calibration.notes if calibration else ()), *recognised.notes, *evidence.notes, *forms.notes]
+    notes = [*(calibration.notes if calibration else ()), *source_notes, *evidence.notes, *forms.notes]
     if precision != settings.precision:
         notes.append("The model has Q/DQ pairs of its own, so the bundle is INT8.")
     notes += remarks.on_rewrites(rewriter)
     if settings.classes is not None:
         notes.append(remarks.on_classes(network.spec.names))
     if not settings.frame and settings.task == "detect":
-        notes += remarks.on_frame_size(network, source.resizable, samples)
+        notes += remarks.on_frame_size(network, resizable, samples)
     blockers = operators.find_blockers(network.model)
     report = {
         "precision": precision,
         "checked": evidence.report,
         **forms.report,
-        "source_recipes": [asdict(recipe) for recipe in recognised.network.spec.recipes],
-        "source_notes": recognised.notes,
+        "source_recipes": [asdict(recipe) for recipe in source_recipes],
+        "source_notes": source_notes,
         "calibration": calibration.report if calibration else None,
         "rewrites": rewriter.applied,
         "dropped": rewriter.dropped,
         "blockers": [operators.listed(blockers)] if blockers else [],
         "notes": notes,
     }
-    return Manifest(network.spec, tuple(contents.graphs), source.sha256, report), contents.files
+    return Manifest(network.spec, tuple(contents.graphs), digest, report), contents.files
 
 
 def _recognise(source: Source, samples: tasks.Calibrated, settings: Settings, progress: Progress) -> Recognised:

@@ -10,15 +10,24 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common
 
+from edgekit.compiler.weights import put_back, weights_of, without_weights
 from edgekit.errors import ModelError
 
 
 def edit(model: onnx.ModelProto) -> ir.Model:
     """A copy with every type and shape that can be inferred, and with its constants as initializers."""
-    editable = ir.from_proto(onnx.shape_inference.infer_shapes(model, data_prop=True))
+    editable = ir.from_proto(onnx.shape_inference.infer_shapes(without_weights(model), data_prop=True))
     common.RemoveInitializersFromInputsPass()(editable)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(editable)
+    for name, tensor in weights_of(model).items():
+        editable.graph.initializers[name].const_value = _shared(name, tensor)
     return editable
+
+
+def _shared(name: str, proto: onnx.TensorProto) -> ir.LazyTensor:
+    """A tensor that reads the proto's values, and that can be renamed without changing the proto."""
+    tensor = ir.serde.deserialize_tensor(proto)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(proto.dims), name=name)
 
 
 def finish(model: ir.Model) -> onnx.ModelProto:
@@ -114,7 +123,7 @@ def at_least_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if opset_of(model) >= opset:
         return model
     try:
-        raised = onnx.version_converter.convert_version(model, opset)
+        raised = onnx.version_converter.convert_version(without_weights(model), opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(
             f"The graph cannot be raised from opset {opset_of(model)} to {opset}: {error}. Export it at opset {opset}."
@@ -124,7 +133,7 @@ def at_least_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     for entry in (entry for function in raised.functions for entry in function.opset_import if not entry.domain):
         entry.version = opset
     raised.ir_version = max(raised.ir_version, onnx.helper.find_min_ir_version_for(raised.opset_import, True))
-    return raised
+    return put_back(raised, weights_of(model))
 
 
 def weight_files(path: Path) -> list[str]:

@@ -59,12 +59,16 @@ def inspect(
         recognised = tasks.describe(source, calibration, settings, progress)
     except (ModelError, InferenceError) as error:
         return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))
-    rewriter = passes.rewrite(recognised, source.resizable, samples, settings, progress)
+    resizable, spec, notes = source.resizable, recognised.network.spec, recognised.notes
+    del source  # each of these holds the weights
+    rewriter = passes.start(recognised, resizable, samples, settings, progress)
+    del recognised
+    passes.rewrite(rewriter, resizable, samples, settings)
     return replace(
         _with_graph(found, rewriter.network.model, rewriter.network.spec.batch),
-        spec=recognised.network.spec,
+        spec=spec,
         fp16_risks=half_risks(rewriter.network, samples, progress=progress),
-        notes=[*recognised.notes, *remarks.on_rewrites(rewriter)],
+        notes=[*notes, *remarks.on_rewrites(rewriter)],
     )
 
 

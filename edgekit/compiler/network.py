@@ -9,6 +9,8 @@ import onnx
 from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Spec
+from edgekit.compiler.memory import open_session, reclaim
+from edgekit.compiler.weights import weight_bytes
 from edgekit.runtime.cpu.postprocess import DecodeFunction, postprocess
 from edgekit.runtime.cpu.preprocess import feed_of
 from edgekit.runtime.detections import Detections
@@ -29,13 +31,35 @@ class Network:
 
     @cached_property
     def session(self) -> Session:
-        return Session(self.model.SerializeToString())
+        return open_session(self.model.SerializeToString())
+
+    def unload(self) -> None:
+        """Free the session, which holds the weights once more and every activation. The next run loads it again."""
+        if vars(self).pop("session", None):
+            reclaim(weight_bytes(self.model))
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """As the graph declares them, with -1 for a free axis."""
+        optional = {tensor.name for tensor in self.model.graph.initializer}
+        return {
+            value.name: tuple(size.dim_value or -1 for size in value.type.tensor_type.shape.dim)
+            for value in self.model.graph.input
+            if value.name not in optional
+        }
+
+    @property
+    def fixed_batch(self) -> int | None:
+        """None if the batch axis is free."""
+        batch = next((shape[0] for shape in self.input_shapes.values() if shape), -1)
+        return batch if batch > 0 else None
 
     def run(self, images: Images) -> Tensors:
         """One sample's raw outputs, without a batch axis."""
         batch = self.session.fixed_batch or 1
         feed = {name: tensor.repeat(batch, axis=0) for name, tensor in feed_of(images, self.spec.inputs).items()}
-        return {name: tensor[0] for name, tensor in self.session.run(feed).items()}
+        # Copied, because an output keeps all of its session's working memory alive.
+        return {name: tensor[0].copy() for name, tensor in self.session.run(feed).items()}
 
     def detect(self, images: Images, options: Options) -> Detections:
         height, width = images[0].shape[:2]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.half import to_half_explained, with_half_rounding
 from edgekit.compiler.int8.deviation import Deviation, readings
 from edgekit.compiler.int8.gate import DEFAULT_MAX_DROP
@@ -71,7 +72,7 @@ def checked_half(source: Network, evidence: Evidence, progress: Progress) -> Hal
     if quantized and evidence.detections:
         # Far below the threshold, two correct INT8 runs of YOLO26 differ by half the spread. Detections decide.
         largest_error = 1.0
-    frames, real = [*evidence.real, *evidence.generated], len(evidence.real)
+    frames, real = joined(evidence.real, evidence.generated), len(evidence.real)
     reference = Results.of(source, frames)
     for cautious in (False, True) if evidence.detections else (True,):
         network, risks = to_half_explained(source, evidence.calibration, cautious=cautious, progress=progress)

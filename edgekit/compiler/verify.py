@@ -27,7 +27,7 @@ _MOST_DETECTIONS = 3000
 
 @dataclass(frozen=True)
 class Results:
-    """What a network gives on some samples."""
+    """What a network gives on some samples. The network is left unloaded."""
 
     network: Network
     outputs: Sequence[Tensors]
@@ -48,6 +48,7 @@ class Results:
                 found.append(postprocess(outputs[-1], network.spec, options, (width, height), network.decode))
             except InferenceError:
                 raise VerificationError("its outputs hold NaN or infinite values") from None
+        network.unload()
         return cls(network, outputs, found)
 
 

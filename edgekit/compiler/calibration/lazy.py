@@ -26,3 +26,8 @@ class LazySamples(Sequence[Images]):
 def joined(*parts: Sequence[Images]) -> LazySamples:
     """The samples of all parts in turn, without reading any."""
     return LazySamples(partial(part.__getitem__, index) for part in parts for index in range(len(part)))
+
+
+def mapped(change: Callable[[Images], Images], samples: Sequence[Images]) -> LazySamples:
+    """Each sample as `change` leaves it, without reading any."""
+    return LazySamples(partial(lambda index: change(samples[index]), index) for index in range(len(samples)))

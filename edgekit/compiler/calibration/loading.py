@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgekit.bundle import Scaling
 from edgekit.compiler.calibration.lazy import LazySamples
 from edgekit.compiler.calibration.selection import Thumbnail, pick_varied, thumbnail
-from edgekit.compiler.calibration.spool import Spool
+from edgekit.compiler.spool import Spool
 from edgekit.errors import InputError
 from edgekit.media.depth import FlattenedError
 from edgekit.media.images import find_images, read_image
@@ -154,7 +155,11 @@ def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Cali
         frames = zip(tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True)
         readers = {index: spool.add(frame) for index, frame in frames}
     names = [f"{path.name}, frame {index}" for index in picked]
-    return Calibration([readers[index] for index in picked], names, census)
+    return Calibration([partial(_read_frame, readers[index]) for index in picked], names, census)
+
+
+def _read_frame(read: Callable[[], NDArray[Any]]) -> Images:
+    return [read()]
 
 
 def _pick(source: Path, thumbnails: dict[int, Thumbnail | None], census: Census) -> list[int]:

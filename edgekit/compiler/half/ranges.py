@@ -1,11 +1,11 @@
 """Measuring how large each tensor gets."""
 
-from dataclasses import replace
-
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from edgekit.compiler import graphs
+from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.scenes import generated_for
 from edgekit.progress import Progress, tracked
@@ -22,15 +22,7 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
     names = [str(value.name) for value in values if value.dtype == ir.DataType.FLOAT]
     if not names:
         return {}
-    extremes = [
-        graphs.add_node(graph, f"{value.name}.{reduction}", reduction, [value], keepdims=0)
-        for value in values
-        if value.dtype == ir.DataType.FLOAT
-        for reduction in ("ReduceMax", "ReduceMin")
-    ]
-    graph.outputs.clear()
-    graph.outputs.extend(extremes)
-    session = replace(network, model=graphs.finish(model)).session
+    session = open_session(_with_extremes(graphs.finish(model), names).SerializeToString())
 
     inputs = len(network.spec.recipes)
     covered_and_dazzled = [[np.full((64, 64, 3), level, np.uint8)] * inputs for level in (0, 255)]
@@ -41,3 +33,17 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
         found = session.run({name: rows.repeat(session.fixed_batch or 1, axis=0) for name, rows in feed.items()})
         peaks = np.fmax(peaks, np.abs(list(found.values())).reshape(-1, 2).max(axis=1))
     return dict(zip(names, peaks.tolist(), strict=True))
+
+
+def _with_extremes(model: onnx.ModelProto, names: list[str]) -> onnx.ModelProto:
+    """The model, changed to give only each tensor's largest and smallest value."""
+    nodes = [
+        onnx.helper.make_node(reduction, [name], [f"{name}:{reduction}"], keepdims=0)
+        for name in names
+        for reduction in ("ReduceMax", "ReduceMin")
+    ]
+    # ONNX Runtime starts from the last of such nodes. In this order it frees each tensor before it makes the next.
+    model.graph.node.extend(reversed(nodes))
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
+    return model

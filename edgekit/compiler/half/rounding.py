@@ -8,13 +8,14 @@ import onnx_ir as ir
 from edgekit.backends.cpu import Session
 from edgekit.compiler import graphs
 from edgekit.compiler.half.retyping import FLOAT, HALF
+from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network
 
 
 class _Unoptimized(Network):
     @cached_property
     def session(self) -> Session:
-        return Session(self.model.SerializeToString(), optimize=False)
+        return open_session(self.model.SerializeToString(), optimize=False)
 
 
 def with_half_rounding(network: Network) -> Network:

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Recipe
 from edgekit.compiler.graphs import opset_of, with_outputs
 from edgekit.compiler.heads.tail import Tail
+from edgekit.compiler.memory import open_session
 from edgekit.compiler.recipes.trials import batch_of
 from edgekit.compiler.scenes import generated_samples
 from edgekit.compiler.source import Source
 from edgekit.compiler.source.inputs import at_size
 from edgekit.compiler.source.structure import nested
+from edgekit.compiler.weights import put_back, weights_of
 from edgekit.errors import InferenceError, ModelError
 
 _WIDEST_KERNEL_PADDING = 4
@@ -42,7 +43,7 @@ def _check_origin(model: onnx.ModelProto, feed: Tensors) -> None:
             amounts += node.input[1:2] if node.op_type == "Pad" else []
     if not amounts:
         return
-    ran = Session(with_outputs(model, amounts).SerializeToString(), optimize=False).run(feed)
+    ran = open_session(with_outputs(model, amounts).SerializeToString(), optimize=False).run(feed)
     if (widest := max(int(np.split(ran[name], 2)[0].max()) for name in amounts)) > _WIDEST_KERNEL_PADDING:
         raise ModelError(
             f"The model pads its own input by {widest} pixels at the top or left, so it is not clear where its boxes"
@@ -54,7 +55,7 @@ def with_working_batch(model: onnx.ModelProto, tail: Tail) -> onnx.ModelProto:
     """A batch axis that is declared free but gives a second image another result is fixed at 1, in place."""
     if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:
         return model
-    session = Session(model.SerializeToString())
+    session = open_session(model.SerializeToString())
     alone = {name: tail.values[name] for name in session.inputs}
     try:
         expected = session.run(alone)
@@ -71,7 +72,8 @@ def with_working_batch(model: onnx.ModelProto, tail: Tail) -> onnx.ModelProto:
 def _check_raised_opset(older: onnx.ModelProto, tail: Tail, feed: Tensors) -> None:
     made = {name for node in older.graph.node for name in node.output}
     names = [name for name in (*tail.roots, *tail.outputs) if name in made and name in tail.values]
-    before = Session(with_outputs(older, names).SerializeToString(), optimize=False).run(feed)
+    content = put_back(with_outputs(older, names), weights_of(tail.model)).SerializeToString()
+    before = open_session(content, optimize=False).run(feed)
     if not all(_alike(before[name], tail.values[name]) for name in names):
         raise ModelError(
             f"Raising the graph from opset {opset_of(older)} changes its results."

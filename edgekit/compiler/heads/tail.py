@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.compiler.graphs import with_outputs
+from edgekit.compiler.memory import open_session
 from edgekit.compiler.source.structure import needed, nested, reads, subgraphs, with_graph
 
 _QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
@@ -40,7 +41,7 @@ class Tail:
         in_body = {name for node in body for name in node.output}
         self.nodes = [node for node in nodes if not in_body.intersection(node.output)]
         watched = [name for node in self.nodes for name in (*reads(node), *node.output) if name in self._producers]
-        ran = Session(with_outputs(model, watched).SerializeToString(), optimize=False).run(feed)
+        ran = open_session(with_outputs(model, watched).SerializeToString(), optimize=False).run(feed)
         self.values = {name: value for name, value in {**feed, **ran}.items() if isinstance(value, np.ndarray)}
         self._leave_biases_to_the_body()
 
@@ -103,7 +104,7 @@ class Tail:
             if name in fed
         ]
         part = with_graph(self.model, nodes, inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
-        return Session(part.SerializeToString(), optimize=False)
+        return open_session(part.SerializeToString(), optimize=False)
 
     def _is_learned(self, node: onnx.NodeProto) -> bool:
         if not self.varying.intersection(node.output):

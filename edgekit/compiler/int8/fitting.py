@@ -1,8 +1,7 @@
-"""From frames to each group's scale and weights, in two passes that keep nothing of a frame."""
+"""From frames to each group's scale and weights, in passes that keep nothing of a frame."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -10,14 +9,18 @@ from edgekit.compiler.int8.channels import along
 from edgekit.compiler.int8.fitted import Fitted
 from edgekit.compiler.int8.frames import Frames
 from edgekit.compiler.int8.histogram import Histogram
+from edgekit.compiler.int8.layers import Layer
 from edgekit.compiler.int8.placement import Group
 from edgekit.compiler.int8.ranges import Range, forms
 from edgekit.compiler.int8.rounding import Moments
 from edgekit.compiler.int8.topology import Arrays
+from edgekit.compiler.memory import trim_heap
 from edgekit.progress import tracked
 
 _PATCHES = 12288  # for each layer, from all frames together
 _MAX_PATCHES_PER_FRAME = 384
+# The layers' sums may take this much memory at once, and this multiple of the weights' besides.
+_SUMS_BYTES, _SUMS_PER_WEIGHT = 160 << 20, 2
 
 
 def fit_groups(frames: Frames, indices: Sequence[int], groups: Sequence[Group]) -> list[Fitted]:
@@ -25,6 +28,7 @@ def fit_groups(frames: Frames, indices: Sequence[int], groups: Sequence[Group]) 
     histograms = measure_ranges(frames, indices, groups)
     ranges = [(group, form) for group in groups for form in forms(frames.topology, group, histograms)]
     del histograms
+    trim_heap()
     return fit(frames, indices, ranges)
 
 
@@ -41,30 +45,70 @@ def measure_ranges(frames: Frames, indices: Sequence[int], groups: Sequence[Grou
 
 
 def fit(frames: Frames, indices: Sequence[int], ranges: Sequence[tuple[Group, Range]]) -> list[Fitted]:
-    topology, rng = frames.topology, np.random.default_rng(0)
-    moments = [[Moments(layer, chosen) for layer in group.layers] for group, chosen in ranges]
-    by_layer = defaultdict(list)
-    for sums in chain.from_iterable(moments):
-        by_layer[sums.source].append(sums)
-    count = min(_MAX_PATCHES_PER_FRAME, -(-_PATCHES // len(indices))) * topology.batch
-    for tensors in _activations(frames, indices, [layer.input for layer in by_layer], "Measuring layers"):
-        for layer, variants in by_layer.items():
-            if layer.node.op_type != "ConvTranspose":
-                patches = layer.patches(tensors[layer.input], topology.shapes[layer.node.output[0]], count, rng)
-                for sums in variants:
-                    sums.add(patches)
+    """The frames are run once for as many ranges as have room for their sums."""
+    topology = frames.topology
+    layers = list(dict.fromkeys(layer for group, _ in ranges for layer in group.layers))
+    room = _SUMS_BYTES + _SUMS_PER_WEIGHT * sum(array.nbytes for array in topology.constants.values())
     fitted: list[Fitted] = []
-    for group, chosen in tracked(ranges, "Rounding weights", frames.progress):
-        weights = {sums.layer.name: sums.solve() for sums in moments[len(fitted)]}
-        gains = {
-            name: along(chosen.gains[name], group.layers[0].input_axis, len(topology.shapes[name]))
-            for name in group.entries
-            if name in chosen.gains
-        }
-        fitted.append(Fitted(group, chosen.scale, weights, gains, chosen.shift))
+    for part in _parts(ranges, room):
+        moments = _measure_moments(frames, indices, layers, part)
+        trim_heap()
+        for group, chosen in tracked(part, "Rounding weights", frames.progress):
+            weights = {layer.name: moments.pop(0).solve() for layer in group.layers}
+            gains = {
+                name: along(chosen.gains[name], group.layers[0].input_axis, len(topology.shapes[name]))
+                for name in group.entries
+                if name in chosen.gains
+            }
+            fitted.append(Fitted(group, chosen.scale, weights, gains, chosen.shift))
+        trim_heap()
     return fitted
 
 
+def _parts(ranges: Sequence[tuple[Group, Range]], room: int) -> list[list[tuple[Group, Range]]]:
+    """Runs of ranges whose sums take no more than `room` bytes, or single ranges."""
+    parts: list[list[tuple[Group, Range]]] = []
+    free = 0
+    for group, chosen in ranges:
+        needed = sum(Moments.bytes_for(layer, chosen) for layer in group.layers)
+        if needed > free or not parts:
+            parts.append([])
+            free = room
+        parts[-1].append((group, chosen))
+        free -= needed
+    return parts
+
+
+def _measure_moments(
+    frames: Frames, indices: Sequence[int], layers: Sequence[Layer], ranges: Sequence[tuple[Group, Range]]
+) -> list[Moments]:
+    """For each layer of each range. All `layers` are run and sampled, so that no sum depends on the other ranges."""
+    shapes, rng = frames.topology.shapes, np.random.default_rng(0)
+    activations = _activations(frames, indices, [layer.input for layer in layers], "Measuring layers")
+    moments = [Moments(layer, chosen) for group, chosen in ranges for layer in group.layers]
+    by_layer = defaultdict(list)
+    for sums in moments:
+        by_layer[sums.source].append(sums)
+    count = min(_MAX_PATCHES_PER_FRAME, -(-_PATCHES // len(indices))) * frames.topology.batch
+    for tensors in activations:
+        for layer in (layer for layer in layers if layer.node.op_type != "ConvTranspose"):
+            output_shape = shapes[layer.node.output[0]]
+            if layer not in by_layer:
+                layer.draw_places(tensors[layer.input].shape, output_shape, count, rng)
+                continue
+            patches = layer.patches(tensors[layer.input], output_shape, count, rng)
+            for sums in by_layer[layer]:
+                sums.add(patches)
+    return moments
+
+
 def _activations(frames: Frames, indices: Sequence[int], names: list[str], stage: str) -> Iterator[Arrays]:
+    """The graph is loaded at once, because loading takes much memory for a moment."""
     session = frames.topology.session(frames.topology.nodes, names)
-    return (session.run(feed) for feed in frames.feeds(indices, stage))
+
+    def each() -> Iterator[Arrays]:
+        for feed in frames.feeds(indices, stage):
+            yield (tensors := session.run(feed))
+            tensors.clear()  # or two frames' would be in memory at once
+
+    return each()

@@ -9,7 +9,7 @@ import numpy as np
 from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.compiler.int8.judges import judge_of
-from edgekit.compiler.int8.topology import Arrays, Topology
+from edgekit.compiler.int8.topology import Arrays, Topology, run_detached
 from edgekit.compiler.network import Samples
 from edgekit.errors import InputError
 from edgekit.progress import Progress, tracked
@@ -49,7 +49,7 @@ class Frames:
         return [self.judge.view(row) for row in rows]
 
     def views(self, session: Session, indices: Sequence[int], stage: str) -> list[View]:
-        views = [one for feed in self.feeds(indices, stage) for one in self.views_of(session.run(feed))]
+        views = [one for feed in self.feeds(indices, stage) for one in self.views_of(run_detached(session, feed))]
         return views[: len(indices)]
 
 

@@ -11,7 +11,7 @@ from edgekit.compiler.int8.agreement import compare, pooled
 from edgekit.compiler.int8.frames import Frames, split
 from edgekit.compiler.int8.histogram import UPPER_EDGES, Doubles, Histogram
 from edgekit.compiler.int8.layers import Floats, Layer, find_layers
-from edgekit.compiler.int8.topology import Arrays, Topology, is_op, with_inputs
+from edgekit.compiler.int8.topology import Arrays, Topology, is_op, tidied, with_inputs
 from edgekit.compiler.network import Network, Samples
 from edgekit.errors import VerificationError
 from edgekit.progress import Progress
@@ -41,6 +41,8 @@ def implicit_int8(network: Network, samples: Samples, max_drop: float, conf: flo
         tensors = session.run(feed)
         for name, histogram in histograms.items():
             histogram.add(tensors[name], rng)
+        del tensors  # before the next run makes its own
+    del session
     ranges: dict[str, float] = {}
     for names in _sharing(topology, floats):
         ranges |= dict.fromkeys(
@@ -49,13 +51,14 @@ def implicit_int8(network: Network, samples: Samples, max_drop: float, conf: flo
 
     simulated = _simulated(topology, ranges)
     views = frames.views(simulated.session, parts.held_out, "Checking INT8 for the DLA")
+    simulated.unload()
     agreement = pooled(
         [compare(parts.reference[index], view) for index, view in zip(parts.held_out, views, strict=True)]
     )
     checks = [gate.check_drop(agreement.drop, max_drop), *gate.check_detections(agreement, conf, max_drop)]
     if failed := [str(check) for check in checks if not check.passed]:
         raise VerificationError("; ".join(failed))
-    return Implicit(replace(network, model=topology.model), ranges, simulated, agreement.drop)
+    return Implicit(replace(network, model=tidied(network.model)), ranges, simulated, agreement.drop)
 
 
 def _sharing(topology: Topology, tensors: list[str]) -> list[list[str]]:

@@ -69,13 +69,20 @@ class Layer:
         self.matrix(weights)[...] /= gains.reshape(self.groups, 1, -1, 1)
         return replace(self, weights=weights)
 
+    def draw_places(
+        self, input_shape: tuple[int, ...], output_shape: tuple[int, ...], count: int, rng: np.random.Generator
+    ) -> NDArray[np.int64]:
+        """Some of the places at which the weights are applied."""
+        places = input_shape[0] * prod(output_shape[2:]) if self.convolution else prod(input_shape[:-1])
+        return rng.choice(places, min(count, places), replace=False)
+
     def patches(self, tensor: Floats, output_shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Floats:
         """What some outputs are computed from, as (input channels x taps, count). Not for ConvTranspose."""
+        chosen = self.draw_places(tensor.shape, output_shape, count, rng)
         if not self.convolution:
-            rows = tensor.reshape(-1, tensor.shape[-1])
-            return rows[rng.choice(len(rows), min(count, len(rows)), replace=False)].T
+            return tensor.reshape(-1, tensor.shape[-1])[chosen].T
         grid, kernel = (len(tensor), *output_shape[2:]), self.weights.shape[2:]
-        chosen = np.sort(rng.choice(prod(grid), min(count, prod(grid)), replace=False))
+        chosen.sort()
         image, *cells = np.unravel_index(chosen, grid)
         strides, dilations = (attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
         pads = attribute(self.node, "pads", [0] * len(kernel))

@@ -53,7 +53,12 @@ def worst_frame_pictures(
         small = cv2.resize(drawn, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
         return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
 
-    return [(picture(reference, index), picture(quantized, index)) for index in indices]
+    def pictures(network: Network) -> list[bytes]:
+        made = [picture(network, index) for index in indices]
+        network.unload()
+        return made
+
+    return list(zip(pictures(reference), pictures(quantized), strict=True))
 
 
 def _drift(agreement: Agreement, conf: float) -> str:

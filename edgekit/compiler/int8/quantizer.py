@@ -61,6 +61,7 @@ def quantize(
     drops = sensitivities(frames, parts.fitting, fitting.fit_groups(frames, parts.fitting, groups))
     prices = Prices(topology, layers, groups)
     float_points = labelled.points(network, "Scoring the float model", progress) if labelled else []
+    network.unload()
     if float_points and float_points[0] < _LEAST_LABELLED_MAP:
         raise InputError(
             f"The float model scores only {float_points[0]:.2f} points on the --coco labels, so they cannot show a"

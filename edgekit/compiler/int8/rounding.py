@@ -1,9 +1,6 @@
 """INT8 weights that make up for the rounding of the layer's input, and for their own."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from edgekit.compiler.int8.fitted import Weights, fake_quantize, representable
 from edgekit.compiler.int8.histogram import Doubles
@@ -12,6 +9,7 @@ from edgekit.compiler.int8.ranges import Range
 
 _MAX_BLOCK = 576  # inputs whose covariances are kept together; memory and time grow with its square
 _DAMPING = 1e-4
+_CHUNK_ELEMENTS = 1 << 21
 
 
 class Moments:
@@ -21,9 +19,8 @@ class Moments:
         self.source, self.scale, self.gains = layer, chosen.scale, chosen.gains.get(layer.input)
         self.offset = np.float32(chosen.shift * chosen.scale)
         self.layer = layer = layer if self.gains is None else layer.undoing(self.gains)
-        groups, outputs, inputs, taps = layer.matrix(layer.weights).shape
-        fitting = [size for size in range(1, inputs + 1) if inputs % size == 0 and size * taps <= _MAX_BLOCK]
-        size = max(fitting, default=1) * taps
+        groups, outputs = layer.matrix(layer.weights).shape[:2]
+        size = _block_size(layer)
         by_block = layer.matrix(layer.weights).reshape(groups, outputs, -1, size).swapaxes(1, 2)
         self.weights = by_block.reshape(-1, outputs, size)
         self.count = 0
@@ -32,6 +29,12 @@ class Moments:
         self.errors = np.zeros((len(self.weights), outputs, 1))
         self.gram = np.zeros((len(self.weights), size, size), np.float32)
         self.cross = np.zeros_like(self.weights)
+
+    @staticmethod
+    def bytes_for(layer: Layer, chosen: Range) -> int:
+        groups, _, inputs, taps = layer.matrix(layer.weights).shape
+        gram = 4 * groups * inputs * taps * _block_size(layer)
+        return gram + layer.weights.nbytes * (2 if layer.input in chosen.gains else 1)
 
     def add(self, patches: Floats) -> None:
         if self.gains is not None:
@@ -45,41 +48,68 @@ class Moments:
         self.count += patches.shape[1]
         self.inputs += rounded.sum(axis=2, keepdims=True)
         self.errors += errors.sum(axis=2, keepdims=True)
-        self.gram += rounded @ rounded.swapaxes(1, 2)
-        self.cross += errors @ rounded.swapaxes(1, 2)
+        for blocks in self._chunks():
+            self.gram[blocks] += rounded[blocks] @ rounded[blocks].swapaxes(1, 2)
+            self.cross[blocks] += errors[blocks] @ rounded[blocks].swapaxes(1, 2)
 
     def solve(self) -> Weights:
-        """Refit the weights to the quantized input by least squares, round them, and put the mean error in the bias."""
-        layer, size = self.layer, self.gram.shape[1]
+        """Refit the weights to the quantized input by least squares, round them, and put the mean error in the bias.
+
+        This uses the sums up.
+        """
+        layer, (_, outputs, size) = self.layer, self.weights.shape
         if self.centre is None:
             return round_to_nearest(layer)
-        shift, mean_error = self.inputs / self.count, self.errors / self.count
-        mean = shift + self.centre
-        covariance = self.gram / self.count - shift * shift.swapaxes(1, 2)
-        cross = self.cross / self.count - mean_error * shift.swapaxes(1, 2)
-        bias = layer.bias
-        if bias is None:
+        mean, mean_error = self.inputs / self.count + self.centre, self.errors / self.count
+        refitted, factors = [], self.gram
+        for blocks in self._chunks():
+            weights, factors[blocks] = self._refit(blocks, mean[blocks], mean_error[blocks])
+            refitted.append(weights)
+        del self.cross
+
+        peaks = np.concatenate([np.abs(weights).max(axis=2) for weights in refitted])
+        scales = representable(peaks.reshape(layer.groups, -1, outputs).max(axis=1) / 127)
+        block_scales = scales.repeat(len(self.weights) // layer.groups, axis=0)[:, :, None]
+        steps, missing = np.empty(self.weights.shape, np.int8), mean_error
+        for blocks in self._chunks():
+            rounded = _round_in_turn(refitted.pop(0) / block_scales[blocks], factors[blocks])
+            missing[blocks] += (self.weights[blocks] - rounded * block_scales[blocks]) @ mean[blocks]
+            missing[blocks] -= self.offset * rounded.sum(axis=2, keepdims=True) * block_scales[blocks]
+            steps[blocks] = rounded
+        if (bias := layer.bias) is not None:
+            bias = (bias + missing.reshape(layer.groups, -1, outputs).sum(axis=1).ravel()).astype(np.float32)
+        rows = steps.reshape(layer.groups, -1, outputs, size).swapaxes(1, 2)
+        laid_out = rows.reshape(layer.weights.swapaxes(0, layer.axis).shape).swapaxes(0, layer.axis)
+        return Weights(laid_out, scales.ravel(), bias)
+
+    def _refit(self, blocks: slice, mean: Doubles, mean_error: Doubles) -> tuple[Doubles, Floats]:
+        """These blocks' weights, and how a rounding error in one input's is shared among the later ones."""
+        shift = self.inputs[blocks] / self.count
+        covariance = self.gram[blocks] / self.count - shift * shift.swapaxes(1, 2)
+        cross = self.cross[blocks] / self.count - mean_error * shift.swapaxes(1, 2)
+        if self.layer.bias is None:
             covariance += mean * mean.swapaxes(1, 2)
             cross += mean_error * mean.swapaxes(1, 2)
         # Directions that the frames hardly showed are trusted the less, the fewer patches there are for each input.
         variances = np.einsum("bii->bi", covariance)
-        doubt = _DAMPING + size / self.count
+        doubt = _DAMPING + variances.shape[1] / self.count
         variances += _DAMPING * variances.mean(axis=1, keepdims=True) + doubt * 0.01 * variances + doubt * self.scale**2
         inverse = np.linalg.inv(covariance)
-        refitted = self.weights + cross @ inverse
+        factor = np.linalg.cholesky((inverse + inverse.swapaxes(1, 2)) / 2)
+        factor = factor / np.einsum("bii->bi", factor)[:, None, :]
+        return self.weights[blocks] + cross @ inverse, factor.astype(np.float32)
 
-        outputs = self.weights.shape[1]
-        peaks = np.abs(refitted).reshape(layer.groups, -1, outputs, size).max(axis=(1, 3))
-        scales = representable(peaks / 127)
-        block_scales = scales.repeat(len(refitted) // layer.groups, axis=0)[:, :, None]
-        steps = _round_in_turn(refitted / block_scales, inverse)
-        if bias is not None:
-            missing = mean_error + (self.weights - steps * block_scales) @ mean
-            missing -= self.offset * steps.sum(axis=2, keepdims=True) * block_scales
-            bias = (bias + missing.reshape(layer.groups, -1, outputs).sum(axis=1).ravel()).astype(np.float32)
-        rows = steps.reshape(layer.groups, -1, outputs, size).swapaxes(1, 2)
-        laid_out = rows.reshape(layer.weights.swapaxes(0, layer.axis).shape).swapaxes(0, layer.axis)
-        return Weights(laid_out.astype(np.int8), scales.ravel(), bias)
+    def _chunks(self) -> list[slice]:
+        """A few blocks at a time, since solving makes several copies of them in double precision."""
+        count, outputs, size = self.weights.shape
+        step = max(1, _CHUNK_ELEMENTS // (size * (size + outputs)))
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _block_size(layer: Layer) -> int:
+    inputs, taps = layer.matrix(layer.weights).shape[2:]
+    fitting = [size for size in range(1, min(inputs, _MAX_BLOCK // taps) + 1) if inputs % size == 0]
+    return max(fitting, default=1) * taps
 
 
 def round_to_nearest(layer: Layer) -> Weights:
@@ -88,10 +118,8 @@ def round_to_nearest(layer: Layer) -> Weights:
     return Weights(np.rint(layer.weights / scales).clip(-127, 127).astype(np.int8), scales.ravel())
 
 
-def _round_in_turn(values: NDArray[Any], inverse_covariance: NDArray[Any]) -> Doubles:
+def _round_in_turn(values: Doubles, factor: Floats) -> Doubles:
     """Round one input's weights at a time; those still to come take up the error (GPTQ, Frantar et al. 2022)."""
-    factor = np.linalg.cholesky((inverse_covariance + inverse_covariance.swapaxes(1, 2)) / 2)
-    factor = (factor / np.einsum("bii->bi", factor)[:, None, :]).astype(np.float32)
     columns = values.swapaxes(1, 2).astype(np.float32, order="C")
     errors = np.zeros_like(columns)
     for index in range(columns.shape[1]):

@@ -9,7 +9,7 @@ from edgekit.compiler.int8.agreement import Agreement
 from edgekit.compiler.int8.fitted import Fitted
 from edgekit.compiler.int8.frames import Frames
 from edgekit.compiler.int8.qdq import with_qdq
-from edgekit.compiler.int8.topology import Arrays, Topology, reads
+from edgekit.compiler.int8.topology import Arrays, Topology, reads, run_detached
 from edgekit.progress import tracked
 
 _STAGE = "Measuring sensitivity"
@@ -28,7 +28,8 @@ def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[Fi
     count = max(2, min(_MAX_FRAMES, len(candidates) // 3, int(_MAX_KEPT_ELEMENTS / (3 * largest))))
     states = list(frames.feeds(candidates[:count], _STAGE))
     session = topology.session(topology.nodes, topology.outputs)
-    outputs = [session.run(state) for state in states]
+    outputs = [run_detached(session, state) for state in states]
+    del session
     references = [frames.views_of(one) for one in outputs]
 
     def agreement_of(trial: Session) -> Agreement:
@@ -54,6 +55,7 @@ def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[Fi
         nodes, constants = with_qdq(topology, topology.nodes[reached:], [fitted])
         trial = topology.session(nodes, [name for name in topology.outputs if name in changed], states[0], constants)
         found[fitted] = agreement_of(trial)
+        del trial  # before the next one loads
     if topology.network.spec.task != "detect":
         return {fitted: found[fitted].drop for fitted in groups if fitted in found}
     return _steadied({fitted: found[fitted] for fitted in groups if fitted in found})
@@ -73,4 +75,5 @@ def _advance(topology: Topology, states: list[Arrays], start: int, stop: int) ->
     if made:
         session = topology.session(topology.nodes[start:stop], made, states[0])
         for index, state in enumerate(states):
-            states[index] = {name: array for name, array in state.items() if name in wanted} | session.run(state)
+            states[index] = {name: array for name, array in state.items() if name in wanted}
+            states[index] |= run_detached(session, state)

@@ -12,7 +12,9 @@ from onnx import NodeProto, helper, numpy_helper
 from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.compiler.graphs import at_least_opset, edit, finish
+from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network
+from edgekit.compiler.weights import without_weights
 from edgekit.runtime.cpu.preprocess import blank_feed
 
 _PER_CHANNEL_OPSET = 13
@@ -25,11 +27,13 @@ class Topology:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.model = finish(edit(at_least_opset(network.model, _PER_CHANNEL_OPSET)))
-        graph = self.model.graph
+        model = tidied(network.model)
+        self.constants: Arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        self._outline = without_weights(model)  # a node would keep all of its model's memory alive
+        del model
+        graph = self._outline.graph
         self.nodes = list(graph.node)
         self.outputs = [output.name for output in graph.output]
-        self.constants: Arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.position = {node.name: index for index, node in enumerate(self.nodes)}
         self.producer = {name: node for node in self.nodes for name in node.output if name}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)  # of a tensor's values, not only of its shape
@@ -53,7 +57,7 @@ class Topology:
         fed: Tensors | None = None,
         more: Tensors | None = None,
     ) -> Session:
-        return Session(self.assemble(nodes, outputs, fed, more).SerializeToString())
+        return open_session(self.assemble(nodes, outputs, fed, more).SerializeToString())
 
     def assemble(
         self,
@@ -70,18 +74,20 @@ class Topology:
                 kept.append(node)
                 needed.update(dict.fromkeys(reads(node)))
         constants = self.constants | dict(more or {})
-        declared = {output.name: output for output in self.model.graph.output}
+        source = self._outline
+        declared = {output.name: output for output in source.graph.output}
         graph = helper.make_graph(
             kept[::-1],
-            self.model.graph.name or "network",
-            self.model.graph.input if fed is None else [_like(name, fed[name]) for name in fed if name in needed],
+            source.graph.name or "network",
+            source.graph.input if fed is None else [_like(name, fed[name]) for name in fed if name in needed],
             [declared.get(name) or onnx.ValueInfoProto(name=name) for name in wanted],
-            [numpy_helper.from_array(array, name) for name, array in constants.items() if name in needed],
         )
-        source = self.model
         model = helper.make_model(graph, opset_imports=source.opset_import, functions=source.functions)
         model.ir_version = source.ir_version
         model.metadata_props.extend(source.metadata_props)
+        for name, array in constants.items():  # one at a time, so that there is one copy of the weights
+            if name in needed:
+                model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
         return model
 
     def _measure_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -89,10 +95,22 @@ class Topology:
         feed = blank_feed(self.network.spec.inputs, self.batch)
         tensors = [name for name, node in self.producer.items() if not node.op_type.startswith(("Sequence", "SplitTo"))]
         probes = [helper.make_node("Shape", [name], [f"{name}:shape"]) for name in tensors]
-        probed = self.assemble([*self.nodes, *probes], [probe.output[0] for probe in probes])
-        found = Session(probed.SerializeToString(), optimize=False).run(feed)
+        # ONNX Runtime starts from the last probe. In this order it frees each tensor before it makes the next.
+        nodes = [*self.nodes, *reversed(probes)]
+        probed = self.assemble(nodes, [probe.output[0] for probe in probes]).SerializeToString()
+        found = open_session(probed, optimize=False).run(feed)
         shapes = {name: tuple(found[f"{name}:shape"].tolist()) for name in tensors}
         return shapes | {name: array.shape for name, array in feed.items()}
+
+
+def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The graph whose tensors a Topology names."""
+    return finish(edit(at_least_opset(model, _PER_CHANNEL_OPSET)))
+
+
+def run_detached(session: Session, feed: Tensors) -> Arrays:
+    """Outputs that are kept are copied, because each would keep all of its session's working memory alive."""
+    return {name: output.copy() for name, output in session.run(feed).items()}
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from edgekit.compiler import fusion
+from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads import Recognised
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes import batch, classes, frame
@@ -29,7 +30,7 @@ FRAMES_CHECKED = 3
 
 def fuse_layers(network: Network) -> Network:
     model, found = fusion.fuse(network.model)
-    return replace(network, model=model) if found or model != network.model else network
+    return replace(network, model=model) if found else network
 
 
 EXACT_PASSES: dict[str, Pass] = {
@@ -40,12 +41,12 @@ EXACT_PASSES: dict[str, Pass] = {
 }
 
 
-def rewrite(
+def start(
     recognised: Recognised, resizable: bool, samples: Samples, settings: Settings, progress: Progress
 ) -> Rewriter:
-    """Every rewrite that passes its check on generated frames and on the first few of the user's."""
+    """The part of the rewriting that needs the source model, which the caller can then let go."""
     progress(_STAGE, 0, len(EXACT_PASSES))
-    checked_on = [*generated_for(recognised.network.spec), *samples[:FRAMES_CHECKED]]
+    checked_on = joined(generated_for(recognised.network.spec), samples[:FRAMES_CHECKED])
     try:
         rewriter = Rewriter(checked_on, Results.of(recognised.network, checked_on), progress)
     except VerificationError as error:
@@ -53,25 +54,31 @@ def rewrite(
             f"The model fails before any change is made: {error}."
             " Check --mean and --std if you gave them, and that its training did not diverge."
         ) from None
+    if resizable:
+        _fit_frame(rewriter, samples, settings.frame, partial(frame.export_at_fitted_size, recognised))
+    return rewriter
+
+
+def rewrite(rewriter: Rewriter, resizable: bool, samples: Samples, settings: Settings) -> None:
+    """Apply every rewrite that passes its check on generated frames and on the first few of the user's."""
     kept = None if settings.classes is None else classes.class_ids(rewriter.network.spec, settings.classes)
-    fit = partial(_fit_frame, rewriter, samples, settings.frame)
 
     def fold_and_fit() -> None:
         rewriter.apply("simplify", simplify)
         rewriter.apply("fuse nonstandard layers", fuse_layers)  # before resizing: a fused layer has no size baked in
         if not resizable:
-            fit(frame.fit_frame)
+            _fit_frame(rewriter, samples, settings.frame, frame.fit_frame)
 
-    if resizable:
-        fit(partial(frame.export_at_fitted_size, recognised))
-    unfixed, applied = rewriter.results, list(rewriter.applied)
+    # Only a free batch axis gives a reason to go back, and the graph is not worth its memory otherwise.
+    unfixed = None if rewriter.network.fixed_batch else (rewriter.results, list(rewriter.applied))
     rewriter.apply("fix the batch axis", batch.fix_batch)
     fold_and_fit()
-    if not _set_batch(rewriter, settings.batch) and not unfixed.network.session.fixed_batch:
+    if not _set_batch(rewriter, settings.batch) and unfixed:
         # The source's own shape arithmetic does what the rewrite could not.
-        rewriter.results, rewriter.applied = unfixed, applied
+        rewriter.results, rewriter.applied = unfixed
         fold_and_fit()
         _set_batch(rewriter, settings.batch)
+    del unfixed
     if kept and not rewriter.apply(
         "prune classes", partial(classes.keep_classes, ids=kept), partial(classes.check_kept, ids=kept)
     ):
@@ -80,7 +87,6 @@ def rewrite(
             " Leave out --classes, and pass classes= to the Detector."
         )
     rewriter.apply_all(_STAGE, EXACT_PASSES)
-    return rewriter
 
 
 def for_gpu(rewriter: Rewriter) -> Network:

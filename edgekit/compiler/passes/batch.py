@@ -16,7 +16,7 @@ _MOST_CHECKED = 3
 
 def fix_batch(network: Network) -> Network:
     """A free batch axis becomes one, which lets every shape be folded."""
-    if network.session.fixed_batch:
+    if network.fixed_batch:
         return network
     model = onnx.ModelProto()
     model.CopyFrom(network.model)
@@ -30,7 +30,7 @@ def fix_batch(network: Network) -> Network:
 def free_batch(network: Network, batch: int) -> Network:
     """Takes any number of images up to `batch`."""
     model = network.model
-    if fixed := network.session.fixed_batch:
+    if fixed := network.fixed_batch:
         shapes = {recipe.input: (fixed * _TRACED_BATCH, *recipe.shape) for recipe in network.spec.inputs}
         model = with_input_shapes(model, shapes, free_batch=True)
     return replace(network, model=model, spec=replace(network.spec, batch=batch))
@@ -38,9 +38,9 @@ def free_batch(network: Network, batch: int) -> Network:
 
 def check_independent(network: Network, samples: Samples) -> None:
     """In a batch of different images, each must get the outputs that it gets alone."""
-    count = network.session.fixed_batch or min(network.spec.batch, _MOST_CHECKED)
-    batch = [samples[index % len(samples)] for index in range(count)]
-    feeds = [feed_of(images, network.spec.inputs) for images in batch]
+    count = network.fixed_batch or min(network.spec.batch, _MOST_CHECKED)
+    batch = [index % len(samples) for index in range(count)]
+    feeds = [feed_of(samples[index], network.spec.inputs) for index in batch]
     together = network.session.run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
     rows = [{name: tensor[index] for name, tensor in together.items()} for index in range(count)]
-    check_same_outputs(network.spec, [network.run(images) for images in batch], rows)
+    check_same_outputs(network.spec, [network.run(samples[index]) for index in batch], rows)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from edgekit.bundle import Head, Level, Recipe, Span
+from edgekit.compiler.calibration.lazy import mapped
 from edgekit.compiler.heads import Recognised
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes.shapes import with_input_shapes
@@ -51,7 +53,7 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
     if any((recipe.width, recipe.height, recipe.fit) != (old.width, old.height, old.fit) for recipe in spec.recipes):
         raise ModelError("its inputs differ in size")
     recipes = tuple(replace(recipe, width=width, height=height) for recipe in spec.recipes)
-    shapes = {recipe.input: (network.session.fixed_batch or 1, *recipe.shape) for recipe in recipes}
+    shapes = {recipe.input: (network.fixed_batch or 1, *recipe.shape) for recipe in recipes}
     model = with_input_shapes(network.model, shapes, free_batch=False)
     head = _resized_head(spec.head, old, recipes[0])
     return replace(network, model=model, spec=replace(spec, recipes=recipes, head=head, frame=frame))
@@ -62,7 +64,7 @@ def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple
 
     Generated frames are no evidence here: what a network imagines in them changes with the slightest cause.
     """
-    crops = [cropped(images, frame) for images in samples[:_FRAMES_CHECKED]]
+    crops = mapped(partial(cropped, frame=frame), samples[:_FRAMES_CHECKED])
     check_same_objects(Results.of(before, crops), Results.of(after, crops))
 
 

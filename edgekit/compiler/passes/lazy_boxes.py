@@ -63,7 +63,7 @@ def check_lazy(before: Results, after: Results, samples: Samples) -> None:
     shapes = {name: tensor.shape for name, tensor in before.outputs[0].items()}
     for images, dense in zip(samples, before.outputs, strict=True):
         feed = feed_of(images, network.spec.recipes)
-        feed = {name: tensor.repeat(network.session.fixed_batch or 1, axis=0) for name, tensor in feed.items()}
+        feed = {name: tensor.repeat(network.fixed_batch or 1, axis=0) for name, tensor in feed.items()}
         for level in filter(partial(_has_maps_of_its_own, head=head, shapes=shapes), head.levels):
             gate = dense[(level.objectness or level.scores).output].max(axis=0)
             threshold = np.array(np.quantile(gate, 0.99), np.float32)

@@ -51,10 +51,11 @@ class Rewriter:
                 return True
             results = Results.of(network, self.samples)
             network.spec.check_fits(
-                {name: tensor.shape for name, tensor in network.session.inputs.items()},
+                {name: shape[1:] for name, shape in network.input_shapes.items()},
                 {name: tensor.shape for name, tensor in results.outputs[0].items()},
             )
             check(self.results, results)
+            network.unload()
         except Exception as error:  # a fault in one rewrite must not cost the user the conversion
             self.dropped[name] = str(error).rstrip(".") or type(error).__name__
             return False

@@ -4,50 +4,47 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+import uuid
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import onnx
 
+from edgekit.bundle.writer import removed_afterwards
 from edgekit.compiler import fusion, graphs
+from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
+from edgekit.compiler.spool import storing
+from edgekit.compiler.weights import weight_bytes
 from edgekit.errors import ModelError
 
-# Not multiprocessing, which would run the user's script again.
+# Not multiprocessing, which would run the user's script again. Given a path, onnxsim makes the fewest copies.
 _CHILD = """
-import sys, onnx, onnxsim
-model = onnxsim.simplify(onnx.load_model_from_string(sys.stdin.buffer.read()))[0]
-with open(int(sys.argv[1]), "wb") as result:
-    result.write(model.SerializeToString())
+import sys
+sys.modules["torch"] = None  # onnxsim would import it, which takes 200 MB, and does not need it for this
+import onnx, onnxsim
+onnx.save(onnxsim.simplify(sys.argv[1])[0], sys.argv[1])
 """
 
 
 def simplify(network: Network) -> Network:
-    return replace(network, model=graphs.finish(graphs.edit(fusion.attach_bodies(_simplified(network.model)))))
-
-
-def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    # The child must find the same packages, however this process came by them.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
-    # Files with no name, so that a killed conversion leaves nothing behind.
-    with TemporaryFile() as source, TemporaryFile() as result:
-        source.write(model.SerializeToString())
-        source.seek(0)
+    folder = Path(tempfile.gettempdir(), f"edgekit-{uuid.uuid4().hex}")
+    with removed_afterwards(folder):
+        path = folder / "model.onnx"
+        with storing():
+            folder.mkdir(mode=0o700)
+            onnx.save(network.model, path)
+        reclaim(weight_bytes(network.model))
+        command = [sys.executable, "-c", _CHILD, str(path)]
+        # The child must find the same packages, however this process came by them.
+        packages = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        environment = os.environ | {"PYTHONPATH": packages, "TMPDIR": str(folder)}
         child = subprocess.run(
-            [sys.executable, "-c", _CHILD, str(result.fileno())],
-            stdin=source,
-            pass_fds=[result.fileno()],
-            cwd=os.sep,  # Python would import from the user's folder
-            env=environment,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
+            command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace", check=False
         )
         if child.returncode < 0:
             raise ModelError(f"onnxsim crashed ({signal.strsignal(-child.returncode)})")
         if child.returncode:
             raise ModelError(f"onnxsim failed: {child.stderr.strip().rpartition(chr(10))[2]}")
-        result.seek(0)
-        return onnx.load_model_from_string(result.read())
+        return replace(network, model=graphs.finish(graphs.edit(fusion.attach_bodies(onnx.load(path)))))

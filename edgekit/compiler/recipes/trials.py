@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Recipe, Spec
+from edgekit.compiler.memory import open_session
 from edgekit.errors import InferenceError
 from edgekit.runtime.cpu.decode import Floats
 from edgekit.runtime.cpu.nms import iou
@@ -57,7 +58,7 @@ class Trials:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(self._model.SerializeToString())
+        return open_session(self._model.SerializeToString())
 
     def run(self, images: Images, recipes: Sequence[Recipe]) -> Tensors:
         """One sample's outputs, without a batch axis."""

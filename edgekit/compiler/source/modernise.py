@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from edgekit.compiler.graphs import at_least_opset, opset_of
 from edgekit.compiler.source.structure import needed, nested, subgraphs, with_graph
+from edgekit.compiler.weights import put_back, weights_of, without_weights
 from edgekit.errors import ModelError
 
 OPSET = 17
@@ -70,14 +71,16 @@ def raise_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         for node in _all_nodes(model)
         if any(attribute.name == "plugin_namespace" for attribute in node.attribute)
     }
-    flat = onnx.inliner.inline_selected_functions(model, list(plugins), exclude=True) if model.functions else model
+    flat = without_weights(model)
+    if model.functions:
+        flat = onnx.inliner.inline_selected_functions(flat, list(plugins), exclude=True)
     raised = at_least_opset(flat, OPSET)
     del raised.functions[:]
     raised.functions.extend(flat.functions)
     if opset_of(model) < 11:
         _keep_old_resizing(raised)
     del raised.graph.value_info[:]
-    return raised
+    return put_back(raised, weights_of(model))
 
 
 def _keep_old_resizing(model: onnx.ModelProto) -> None:

@@ -12,6 +12,7 @@ from edgekit.bundle import Task, sha256
 from edgekit.compiler.source import files, modernise
 from edgekit.compiler.source.inputs import ImageInput, image_inputs
 from edgekit.compiler.source.structure import needed, reads, with_graph
+from edgekit.compiler.weights import without_weights
 from edgekit.errors import ModelError
 
 HUB_PREFIX = "hf://"
@@ -29,7 +30,8 @@ class Source:
     metadata: dict[str, str]
     inputs: tuple[ImageInput, ...]  # none for the task "tensor"
     plugin_iou: float | None = None  # of the TensorRT NMS plugin that was cut away
-    older_form: onnx.ModelProto | None = field(default=None, repr=False)  # where the opset was raised, the graph before
+    # Where the opset was raised, the graph before, without the weights that `model` holds.
+    older_form: onnx.ModelProto | None = field(default=None, repr=False)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -73,7 +75,8 @@ def read_source(model: str | os.PathLike[str], size: tuple[int, int] | None = No
         inputs, raised = () if task == "tensor" else image_inputs(proto), modernise.raise_opset(proto)
     except (ValueError, TypeError) as error:
         raise ModelError(f"{name} is not a valid ONNX graph: {error}. Export the model again.") from None
-    return Source(name, raised, digest, metadata, inputs, plugin_iou, None if raised is proto else proto)
+    older_form = None if raised is proto else without_weights(proto)
+    return Source(name, raised, digest, metadata, inputs, plugin_iou, older_form)
 
 
 def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:

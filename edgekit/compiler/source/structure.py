@@ -48,7 +48,13 @@ def with_graph(
     """A model of these nodes, with the weights and functions that they use."""
     used = {name for node in nodes for name in reads(node)} | {output.name for output in outputs}
     weights = [tensor for tensor in model.graph.initializer if tensor.name in used]
-    graph = onnx.helper.make_graph(nodes, model.graph.name or "detector", list(inputs), outputs, weights)
-    return onnx.helper.make_model(
+    graph = onnx.helper.make_graph([], model.graph.name or "detector", list(inputs), outputs)
+    made = onnx.helper.make_model(
         graph, ir_version=model.ir_version, opset_imports=model.opset_import, functions=model.functions
     )
+    # Added last, since `make_graph` and `make_model` would each copy the weights.
+    for node in nodes:
+        made.graph.node.add().CopyFrom(node)
+    for tensor in weights:
+        made.graph.initializer.add().CopyFrom(tensor)
+    return made
