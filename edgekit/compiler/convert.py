@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.compiler import fusion, int8, operators, passes, remarks, tasks
+from edgekit.compiler.calibration import Calibration
 from edgekit.compiler.contents import Contents
 from edgekit.compiler.forms import Forms, self_test_of
 from edgekit.compiler.heads import Recognised
@@ -82,8 +83,8 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
     notes += remarks.on_rewrites(rewriter)
     if settings.classes is not None:
         notes.append(remarks.on_classes(network.spec.names))
-    if not settings.frame and settings.task == "detect":
-        notes += remarks.on_frame_size(network, resizable, samples)
+    if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
+        notes += remarks.on_frame_size(network, resizable, calibration.sizes)
     blockers = operators.find_blockers(network.model)
     report = {
         "precision": precision,

@@ -1,9 +1,9 @@
 """What a conversion tells the user about itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.network import Network
 from edgekit.compiler.passes import BATCH, FRAME
 from edgekit.compiler.passes.frame import fit_frame, fitted_size
 from edgekit.compiler.passes.rewriting import Rewriter
@@ -26,16 +26,16 @@ def on_classes(names: Sequence[str]) -> str:
     return f"The class ids are now {ids}. An object of a removed class may be reported as a similar one that stays."
 
 
-def on_frame_size(network: Network, resizable: bool, samples: Samples) -> Iterator[str]:
+def on_frame_size(network: Network, resizable: bool, sizes: Collection[tuple[int, int]]) -> Iterator[str]:
     """A suggestion only, since frames of another shape would pay for it."""
-    if not samples:
+    if len(sizes) != 1:
         return
-    height, width = samples[0][0].shape[:2]
+    [(width, height)] = sizes
     recipe = network.spec.recipes[0]
     with suppress(ModelError):
         size = fitted_size(network, (width, height))
         saved = 1 - size[0] * size[1] / (recipe.width * recipe.height)
-        if saved and all(images[0].shape[:2] == (height, width) for images in samples):
+        if saved:
             if not resizable:
                 fit_frame(network, (width, height))
             yield (

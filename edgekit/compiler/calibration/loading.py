@@ -1,7 +1,7 @@
 """Reading `--calib`: a folder of images, a video, or a folder with one subfolder for each of the model's inputs."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ _STAGE = "Reading calibration frames"
 _NAMES_SHOWN = 10
 
 Files = tuple[Path, ...]
+Size = tuple[int, int]  # width and height
 
 
 @dataclass
@@ -55,9 +56,12 @@ class Census:
 class Calibration(LazySamples):
     """Distinct frames, the most varied first. Each is read from disk when it is asked for."""
 
-    def __init__(self, readers: Sequence[Callable[[], Images]], names: Sequence[str], census: Census) -> None:
+    def __init__(
+        self, readers: Sequence[Callable[[], Images]], names: Sequence[str], census: Census, sizes: Iterable[Size]
+    ) -> None:
         super().__init__(readers)
         self.names, self.census = names, census
+        self.sizes = set(sizes)  # of the first input's frames
 
     @property
     def notes(self) -> list[str]:
@@ -98,6 +102,7 @@ def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, s
         raise InputError(f"{folder} holds no images. Put frames from your camera in it, or pass --calib a video file.")
     census.found = len(files)
     thumbnails: dict[int, Thumbnail | None] = {}
+    sizes: dict[int, Size] = {}
     evenly = np.unique(np.linspace(0, len(files) - 1, MAX_EXAMINED).round().astype(int)).tolist()
     for index in tracked(evenly, _STAGE, progress):
         images = []
@@ -110,10 +115,15 @@ def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, s
                 census.unreadable.append(str(file.relative_to(folder)))
                 break
         else:
-            thumbnails[index] = thumbnail(images)
-    picked = [files[index] for index in _pick(folder, thumbnails, census)]
-    readers = [partial(_read_sample, one, scaling) for one in picked]
-    return Calibration(readers, [str(one[0].relative_to(folder)) for one in picked], census)
+            thumbnails[index], sizes[index] = thumbnail(images), _size(images[0])
+    picked = _pick(folder, thumbnails, census)
+    readers = [partial(_read_sample, files[index], scaling) for index in picked]
+    names = [str(files[index][0].relative_to(folder)) for index in picked]
+    return Calibration(readers, names, census, map(sizes.__getitem__, picked))
+
+
+def _size(image: NDArray[Any]) -> Size:
+    return image.shape[1], image.shape[0]
 
 
 def _read_sample(files: Files, scaling: Scaling | None) -> Images:
@@ -150,12 +160,15 @@ def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Cali
     progress(_STAGE, census.found, census.found)
     picked = _pick(path, thumbnails, census)
     # Seeking is slow and inexact, so the picked frames wait on disk.
-    spool = Spool()
+    spool, readers, sizes = Spool(), {}, []
     with Video(path, scaling) as video:
-        frames = zip(tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True)
-        readers = {index: spool.add(frame) for index, frame in frames}
+        for index, frame in zip(
+            tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True
+        ):
+            readers[index] = partial(_read_frame, spool.add(frame))
+            sizes.append(_size(frame))
     names = [f"{path.name}, frame {index}" for index in picked]
-    return Calibration([partial(_read_frame, readers[index]) for index in picked], names, census)
+    return Calibration([readers[index] for index in picked], names, census, sizes)
 
 
 def _read_frame(read: Callable[[], NDArray[Any]]) -> Images:

@@ -97,7 +97,7 @@ class Moments:
         inverse = np.linalg.inv(covariance)
         factor = np.linalg.cholesky((inverse + inverse.swapaxes(1, 2)) / 2)
         factor = factor / np.einsum("bii->bi", factor)[:, None, :]
-        return self.weights[blocks] + cross @ inverse, factor.astype(np.float32)
+        return np.asarray(self.weights[blocks] + cross @ inverse, np.float64), factor.astype(np.float32)
 
     def _chunks(self) -> list[slice]:
         """A few blocks at a time, since solving makes several copies of them in double precision."""

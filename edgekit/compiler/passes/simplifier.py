@@ -1,6 +1,5 @@
 """Folding constants and batch norms with onnxsim, in a child process because it has been known to crash."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.spool import storing
 from edgekit.compiler.weights import weight_bytes
+from edgekit.device.children import child_environment
 from edgekit.errors import ModelError
 
 # Not multiprocessing, which would run the user's script again. Given a path, onnxsim makes the fewest copies.
@@ -37,9 +37,7 @@ def simplify(network: Network) -> Network:
             onnx.save(network.model, path)
         reclaim(weight_bytes(network.model))
         command = [sys.executable, "-c", _CHILD, str(path)]
-        # The child must find the same packages, however this process came by them.
-        packages = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        environment = os.environ | {"PYTHONPATH": packages, "TMPDIR": str(folder)}
+        environment = child_environment() | {"TMPDIR": str(folder)}
         child = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace", check=False
         )

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from edgekit.backends.offline_cores import check_onnxruntime
 from edgekit.bundle import Task, sha256
 from edgekit.compiler.source import files, modernise
 from edgekit.compiler.source.inputs import ImageInput, image_inputs
@@ -49,6 +50,7 @@ class Source:
 
 def read_source(model: str | os.PathLike[str], size: tuple[int, int] | None = None, task: Task = "detect") -> Source:
     """Read an ONNX file, or `hf://owner/name`. A checkpoint there is exported at `size`, else at its own."""
+    check_onnxruntime()
     name = os.fspath(model)
     if name.startswith(HUB_PREFIX):
         from edgekit.compiler.source.hub import fetch
