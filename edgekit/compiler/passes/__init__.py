@@ -14,7 +14,7 @@ from edgekit.compiler.passes.rewriting import Pass, Rewriter
 from edgekit.compiler.passes.siblings import merge_siblings
 from edgekit.compiler.passes.simplifier import simplify
 from edgekit.compiler.passes.splits import remove_slicing_stem, remove_splits
-from edgekit.compiler.passes.traps import default_grid_sample_mode
+from edgekit.compiler.passes.traps import PARSER_PASSES
 from edgekit.compiler.passes.upsampling import convolve_before_upsampling
 from edgekit.compiler.scenes import generated_for
 from edgekit.compiler.settings import Settings
@@ -34,7 +34,7 @@ def fuse_layers(network: Network) -> Network:
 
 
 EXACT_PASSES: dict[str, Pass] = {
-    "avoid the GridSample trap": default_grid_sample_mode,
+    **PARSER_PASSES,
     "remove the slicing stem": remove_slicing_stem,
     "remove Splits": remove_splits,
     "fold the normalisation": fold_normalisation,

@@ -261,5 +261,3 @@ PARSER_PASSES: dict[str, Pass] = {
     "rewrite integer and boolean operators": _everywhere("Relu ReduceMax ReduceMin", _supported_type),
     "remove unused outputs": _everywhere("MaxPool LayerNormalization", _without_unused_outputs),
 }
-
-default_grid_sample_mode = PARSER_PASSES["avoid the GridSample trap"]
