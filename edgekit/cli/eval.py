@@ -119,13 +119,16 @@ def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bo
             one["model"],
             *(_points(one[key]) for key in _COLUMNS),
             _part(one["classes"], len(one["classes_left_out"])),
-            _part(one["objects"], one["labels_left_out"]),
             one["ran"],
         ]
         for one in results
     ]
     title = f"Points on {_part(results[0]['images'], results[0]['images_left_out'])} images"
-    console.print_table(["Model", *_COLUMNS.values(), "Classes", "Labels", "Ran"], rows, title)
+    console.print_table(["Model", *_COLUMNS.values(), "Classes", "Ran"], rows, title)
+    for one in results:
+        if one["labels_left_out"]:
+            labels = _part(one["objects"], one["labels_left_out"])
+            console.say(f"Scored {labels} labels for {one['model']}. Crowds are {one['crowds']} of the rest.")
     if per_class:
         by_model = [{entry["id"]: entry for entry in one["per_class"]} for one in results]
         classes = {class_id: entry for entries in by_model for class_id, entry in entries.items()}

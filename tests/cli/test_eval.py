@@ -77,7 +77,7 @@ def test_all_that_is_left_out_is_counted(toy, labelled):
     expected = {"classes": 1, "classes_left_out": ["blue", "pink"], "objects": 1, "labels_left_out": 3, "crowds": 1}
     assert json.loads(outcome.out).items() >= expected.items()
     assert "only crowds: blue" in outcome.err
-    assert re.search(r"1 of 3 +1 of 4", run_cli("eval", toy, *labelled, *labels).out)
+    assert re.findall(r"\d of \d", run_cli("eval", toy, *labelled, *labels).out) == ["1 of 3", "1 of 4"]
 
 
 def test_16_bit_images_are_scaled_as_the_bundle_says(labelled):
