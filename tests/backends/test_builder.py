@@ -6,6 +6,8 @@ import pytest
 
 import edgekit
 from edgekit import sample
+from edgekit.backends.tensorrt import precision
+from edgekit.backends.tensorrt.library import installed_module, load_tensorrt
 from edgekit.bundle import Bundle
 from edgekit.compiler.contents import Contents
 from edgekit.doctor import plugin_bundles
@@ -56,6 +58,18 @@ def test_a_constraint_on_a_quantized_layer_leaves_it_in_int8(orin):
         onnx.parser.parse_model(text), {"x": np.ones((1, 2))}, weak_types=("fp16", "int8"), fp32_tensors=["large"]
     )
     assert orin.noted("build")[0]["fp32"] == []
+
+
+@pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
+def test_a_real_parsers_layers_are_traced_to_their_node():
+    tensorrt = load_tensorrt()
+    network = tensorrt.api.Builder(tensorrt.logger).create_network(0)
+    parser = tensorrt.api.OnnxParser(network, tensorrt.logger)
+    assert parser.parse(onnx.parser.parse_model(OVERFLOWING).SerializeToString())
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    producers = {layer.get_output(0).name: layer for layer in layers}
+    kinds = [layer.type.name for layer in precision._layers_of_node(producers["larger"], producers)]
+    assert [kind for kind in kinds if kind not in ("CONSTANT", "SHUFFLE")] == ["ELEMENTWISE", "MATRIX_MULTIPLY"]
 
 
 def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(orin, tmp_path):

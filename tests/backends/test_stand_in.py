@@ -1,5 +1,6 @@
 """Each rule of the stand-in TensorRT is shown to fail: a small application is run with one mistake at a time."""
 
+import contextlib
 import gc
 from types import SimpleNamespace
 
@@ -151,6 +152,17 @@ def test_each_mistake_is_caught(orin, mistake):
     error, message = MISTAKES[mistake]
     with pytest.raises(error, match=message):
         run(build(mistake), mistake)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
+def test_a_capture_that_fails_leaves_the_stream_usable(orin, failure):
+    def enqueue():
+        raise failure
+
+    gpu = Gpu()
+    with contextlib.suppress(KeyboardInterrupt):
+        assert gpu.capture(enqueue) is enqueue
+    gpu.synchronize()
 
 
 def test_a_plan_is_for_one_version(orin):

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgekit.backends.cpu import Session
+from edgekit.backends.tensorrt.builder import build_plan
+from edgekit.backends.tensorrt.library import installed_module
 from edgekit.compiler import fusion
 from edgekit.compiler.half.retyping import retype
 from edgekit.compiler.network import Network
@@ -106,6 +108,13 @@ def test_what_has_an_exact_form_is_rewritten(orin, case):
     if case != "unused indices":  # which making the FP16 graph removes too
         assert find_blockers(before.model)
         assert not in_fp16_on_the_stand_in(before)
+
+
+@pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
+@pytest.mark.parametrize("case", [case for case in REWRITTEN if case == "ScatterND, none" or "Scatter" not in case])
+def test_a_real_builder_takes_each_new_form(case):
+    """But for a reducing scatter, which needs a stock plugin that TensorRT-RTX lacks."""
+    assert build_plan(retype(rewritten(network_of(*REWRITTEN[case])).model, kept=()).SerializeToString())
 
 
 @pytest.mark.parametrize("case", BLOCKED)

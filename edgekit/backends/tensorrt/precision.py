@@ -10,7 +10,7 @@ def keep_in_fp32(trt: Any, config: Any, layers: Sequence[Any], tensors: Iterable
     quantizing = (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     for layer in (one for name in tensors if name in producers for one in _layers_of_node(producers[name], producers)):
-        if layer.type in quantizing:
+        if layer.type in (*quantizing, trt.LayerType.SHAPE):  # they have no precision to choose
             continue
         for index, tensor in enumerate(_outputs(layer)):
             if tensor.dtype == trt.DataType.FLOAT:

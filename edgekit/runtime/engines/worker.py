@@ -7,7 +7,6 @@ import logging
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -101,9 +100,8 @@ def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, gra
 
 def _stage_times(pipeline: CudaPipeline, sample: Sample) -> dict[str, list[float]]:
     """The first runs show how many more there is time for."""
-    start = time.perf_counter()
     first = pipeline.stage_times(sample, Options(), _FIRST_RUNS)
-    runs = int(_TIMED_SECONDS * _FIRST_RUNS / (time.perf_counter() - start))
+    runs = int(_TIMED_SECONDS / sum(seconds[-1] for seconds in first.values()))
     return pipeline.stage_times(sample, Options(), min(runs, _TIMED_RUNS)) if runs > _FIRST_RUNS else first
 
 

@@ -209,7 +209,8 @@ def _check_types(network, config, on_dla):
         state.note("scales", scales={name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, _, bits in pairs})
     for layer in network._layers:
         floats = [tensor for tensor in layer._inputs if tensor and tensor.dtype == DataType.FLOAT]
-        require(layer._precision is None or floats, f"{layer.name} does not compute in floating point")
+        computes = floats and layer.type != LayerType.SHAPE
+        require(layer._precision is None or computes, f"{layer.name} does not compute in floating point")
         for index, dtype in layer._output_types.items():
             require(layer._outputs[index].dtype == dtype, f"The output of {layer.name} cannot have this type")
     if VERSION < (11, 0) and on_dla:

@@ -33,7 +33,7 @@ MemoryPoolType = _enumeration("MemoryPoolType", "WORKSPACE")
 ProfilingVerbosity = _enumeration("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED")
 TensorIOMode = _enumeration("TensorIOMode", "NONE INPUT OUTPUT")
 LayerType = _enumeration(
-    "LayerType", "CONSTANT CONVOLUTION DEQUANTIZE ELEMENTWISE IDENTITY MATRIX_MULTIPLY PLUGIN_V3 POOLING QUANTIZE"
+    "LayerType", "CONSTANT CONVOLUTION DEQUANTIZE ELEMENTWISE IDENTITY MATRIX_MULTIPLY PLUGIN_V3 POOLING QUANTIZE SHAPE"
 )
 BuilderFlag = _enumeration("BuilderFlag", "GPU_FALLBACK TF32" + " FP16 INT8 OBEY_PRECISION_CONSTRAINTS" * (not _ELEVEN))
 NetworkDefinitionCreationFlag = _enumeration(

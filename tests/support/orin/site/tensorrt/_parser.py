@@ -33,6 +33,7 @@ _LAYER_TYPES = {
     **dict.fromkeys(("Conv", "ConvTranspose"), LayerType.CONVOLUTION),
     "DequantizeLinear": LayerType.DEQUANTIZE,
     "QuantizeLinear": LayerType.QUANTIZE,
+    "Shape": LayerType.SHAPE,
 }
 
 
