@@ -13,7 +13,7 @@ from edgekit.doctor.checks import Finding
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import EdgekitError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.engines import build_engine, usable_engine
+from edgekit.runtime.engines import build_engine
 from edgekit.runtime.loading import verify
 
 _PRECISIONS = ("fp32", "fp16", "int8")
@@ -42,11 +42,12 @@ def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
     converted = convert(sample.MODEL, folder / precision, Settings(precision, frames, build=find_gpu() is not None))
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
-    return loaded.device == "cpu" or loaded.graph == converted.bundle.manifest.graphs[0], text
+    fallback = loaded.record.fallback if loaded.record else ()
+    return not fallback, " ".join([*fallback, text])
 
 
 def _try_plugin(folder: Path, layer: str) -> tuple[bool, str]:
     """A plugin layer is recorded only if the engine passed its self-test and the engine inspector lists the layer."""
     bundle = plugin_bundle(layer, folder / layer)
-    text, gpu = " ".join(build_engine(bundle)), find_gpu()
-    return bool(gpu and usable_engine(bundle, gpu, build=False).record.plugin_layers), text
+    lines, record = build_engine(bundle), verify(bundle)[0].record
+    return bool(record and record.plugin_layers), " ".join([*(record.fallback if record else ()), *lines])

@@ -15,6 +15,7 @@ from edgekit.runtime.engines import build_engine, usable_engine
 from edgekit.runtime.selftest import SelfTest
 from tests.backends.running import engine_outputs
 from tests.convert.nets import altered_sample
+from tests.dense.toys import bundle_of, policy
 from tests.support.cli import run_cli
 from tests.support.orin import ORIN
 from tests.support.toys import locator, picture, toy_bundle
@@ -95,6 +96,13 @@ def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin, tmp_path):
     products = {node.name for node in model.graph.node if node.op_type == "MatMul"}
     assert (len(products), with_plugin.fp32_tensors) == (6, ())
     assert products < set(orin.noted("build")[0]["fp32"])
+
+
+def test_an_engine_of_float_and_integer_tensors_runs(orin, tmp_path):
+    state, steps = np.arange(8, dtype=np.float32).reshape(2, 4), np.array([[2], [3]])
+    with edgekit.Engine(bundle_of(policy(), tmp_path / "policy"), "cuda") as engine:
+        outputs = engine(state=state, steps=steps)
+    assert (outputs["action"].tolist(), outputs["twice"].tolist()) == ((state * steps).tolist(), [[4], [6]])
 
 
 def test_each_batch_size_runs_on_its_best_profile_in_one_block_of_activation_memory(orin, tmp_path):

@@ -59,12 +59,12 @@ def test_a_free_batch_builds_and_reports_progress():
 
 
 @needs_a_builder
-def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path):
+def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path, caplog):
     model = locator().model
     model.graph.node[0].op_type = "Unheard"
     broken = (Graph("broken.onnx", "fp16", 0.0), model.SerializeToString())
-    failure, summary = build_engine(toy_bundle(tmp_path / "toy", extra_graphs=[broken]))
-    assert re.search(r"broken\.onnx failed to build.*Unheard", failure, re.DOTALL)
+    [summary] = build_engine(toy_bundle(tmp_path / "toy", extra_graphs=[broken]))
+    assert re.search(r"broken\.onnx failed to build.*Unheard", caplog.text, re.DOTALL)
     assert "built model.onnx" in summary
 
 

@@ -71,8 +71,8 @@ def test_the_first_detector_falls_back_aloud_from_an_engine_that_is_wrong(bundle
 
 def test_a_fallback_can_be_accepted_and_is_still_told(bundle, orin):
     orin.set(faults={"fp16": "refused"})
-    code, out, _ = run_cli("build", bundle.path, "--allow-fallback")
-    assert (code, "Could not find any implementation" in out) == (0, True)
+    code, _, err = run_cli("build", bundle.path, "--allow-fallback")
+    assert (code, "Could not find any implementation" in err) == (0, True)
     assert "Could not find any implementation" in record_of(bundle).fallback[0]
 
 

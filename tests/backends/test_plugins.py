@@ -112,8 +112,8 @@ def test_on_10_3_a_bundle_of_the_first_release_runs_its_bodies_and_says_so(first
     orin.install_plugins()
     add_engine(first_release, first_release.manifest.graphs[0])
     assert "model.onnx runs no plugin" in record_of(first_release).fallback[0]
-    code, out, _ = run_cli("build", first_release.path)
-    assert (code, "in place of their plugins. Convert the model again" in out) == (1, True)
+    code, _, err = run_cli("build", first_release.path)
+    assert (code, "in place of their plugins. Convert the model again" in err) == (1, True)
     assert (record_of(first_release).graph.file, record_of(first_release).plugin_layers) == ("fp32.onnx", ())
     assert (len(orin.noted("build")), orin.noted("plugin")) == (1, [])
 

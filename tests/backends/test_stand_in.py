@@ -8,8 +8,13 @@ import numpy as np
 import onnx
 import pytest
 
+from edgekit.backends.tensorrt.builder import build_plan
+from edgekit.backends.tensorrt.dla import calibration_cache
+from edgekit.backends.tensorrt.executor import TensorRTExecutor
 from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.errors import EngineError
 from edgekit.runtime.cuda.gpu import Gpu
+from tests.backends.running import engine_outputs
 from tests.layers import builds
 
 GRAPH = """
@@ -39,8 +44,11 @@ def build(mistake):
     if mistake == "library loaded twice":
         succeeds(registry.load_library(library))
     config.plugins_to_serialize = [] if mistake == "library left out of the plan" else [library]
+    if mistake == "library serialized twice":
+        config.plugins_to_serialize = [library, library]
     strong = trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
-    network = builder.create_network(strong if mistake == "flag for a bit" else 1 << int(strong))
+    flags = {"flag for a bit": strong, "unknown flag": 4}.get(mistake, 1 << int(strong))
+    network = succeeds(builder.create_network(flags))
     parser = trt.OnnxParser(network, tensorrt.logger)
     text = GRAPH.replace(', plugin_namespace="edgekit"', "") if mistake == "namespace only as a domain" else GRAPH
     if mistake != "nothing parsed" and not parser.parse(onnx.parser.parse_model(text).SerializeToString()):
@@ -50,6 +58,11 @@ def build(mistake):
     if mistake == "layer precision on strong types":
         network.get_layer(0).precision = trt.DataType.FLOAT
         succeeds(not tensorrt.errors)
+    if mistake == "output type on strong types":
+        network.get_layer(0).set_output_type(0, trt.DataType.FLOAT)
+        succeeds(not tensorrt.errors)
+    if mistake == "another builder":
+        builder = trt.Builder(tensorrt.logger)
     if mistake == "unknown attribute":
         config.max_workspace_size = 1 << 20
     if mistake == "monitor raises":
@@ -64,6 +77,8 @@ def build(mistake):
             "x", *((batch, 1, 2, 3 if mistake == "profile against a fixed axis" else 2) for batch in batches)
         )
         succeeds(config.add_optimization_profile(profile) >= 0)
+    if mistake == "empty profile":
+        config.add_optimization_profile(builder.create_optimization_profile())
     return bytes(succeeds(builder.build_serialized_network(network, config)))
 
 
@@ -82,6 +97,8 @@ def run(plan, mistake):
     held.context.set_optimization_profile_async(2 if mistake == "no such profile" else 1, stream)
     if mistake not in ("no shape", "shape before profile"):
         succeeds(held.context.set_input_shape("x", (2 if mistake == "shape outside the profile" else 1, 1, 2, 2)))
+    if mistake == "shape of an output":
+        succeeds(held.context.set_input_shape("y", (1, 2, 2, 2)))
     if mistake != "no activation memory":
         address = held.activations.ptr + 16 * (mistake == "activations misaligned")
         held.context.set_device_memory(address, size - (mistake == "activations too small"))
@@ -114,6 +131,12 @@ def test_with_no_mistake_the_application_gets_its_result(orin):
 MISTAKES = {
     "unknown attribute": (AttributeError, "max_workspace_size"),
     "flag for a bit": (TypeError, "incompatible"),
+    "unknown flag": (Failed, "flag is not known"),
+    "another builder": (Failed, "another builder"),
+    "library serialized twice": (Failed, "cannot be serialized"),
+    "output type on strong types": (Failed, "takes no output type"),
+    "empty profile": (Failed, "no dimensions for x"),
+    "shape of an output": (Failed, "not an input"),
     "no library": (Failed, "Plugin not found"),
     "not a library": (Failed, "Cannot load the plugin library"),
     "library loaded twice": (Failed, "registered already"),
@@ -152,6 +175,101 @@ def test_each_mistake_is_caught(orin, mistake):
     error, message = MISTAKES[mistake]
     with pytest.raises(error, match=message):
         run(build(mistake), mistake)
+
+
+def small_graph(body, kind="float", opset=19):
+    return onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": {opset}]>
+        net ({kind}[N,1,2,2] x) => ({kind}[N,1,2,2] y)
+        <float step = {{0.5}}, float minus = {{-1}}, int8 zero = {{0}}, int8 one = {{1}}, int32[1] bias = {{1}},
+         int64[1] many = {{4000}}, float[4] scales = {{1, 1, 2, 2}}, int64[1] last = {{-1}}> {{ {body} }}""")
+
+
+QDQ = "q = QuantizeLinear(x, step, zero) y = DequantizeLinear(q, step, zero)"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Det(x)", "Det is not supported"),
+        ("y = MaxPool<kernel_shape=[1, 1], dilations=[2, 2]>(x)", "Dilations"),
+        ('y = Resize<coordinate_transformation_mode="half_pixel_symmetric">(x, , scales)', "Unsupported mode"),
+        ("y = Resize<antialias=1>(x, , scales)", "Antialiasing"),
+        ("y = Squeeze(x)", "squeeze dimensions"),
+        ("y, i = TopK(x, many)", "3840"),
+        ("v = Unsqueeze(x, last) y = GridSample(v, v)", "four axes"),
+        (QDQ.replace("step", "minus"), "positive"),
+        (QDQ.replace("zero", "one"), "symmetric"),
+        ("b = DequantizeLinear(bias, step) y = Add(x, b)", "Int32"),
+    ],
+)
+def test_the_parser_refuses(orin, body, message):
+    with pytest.raises(EngineError, match=f"could not parse.*{message}"):
+        build_plan(small_graph(body).SerializeToString())
+
+
+def test_stock_plugins_must_be_registered(orin):
+    load_tensorrt().api._plugins.stock_plugins.clear()
+    with pytest.raises(EngineError, match="not found in the plugin registry"):
+        build_plan(small_graph('i = Cast<to=7>(x) y = ScatterElements<reduction="add">(x, i, x)').SerializeToString())
+
+
+def test_an_fp16_graph_overflows_as_on_a_gpu(orin):
+    model, x = small_graph("square = Mul(x, x) y = Sqrt(square)", "float16"), np.array([[[[3, 300], [3, 3]]]])
+    assert engine_outputs(model, {"x": x})["y"].ravel().tolist() == [3, np.inf, 3, 3]
+
+
+def run_on_a_dla(mistake):
+    """In INT8, with a Sigmoid and a Shape that fall back to the GPU."""
+    tensorrt, gpu = load_tensorrt(), Gpu()
+    trt, builder = tensorrt.api, tensorrt.api.Builder(tensorrt.logger)
+    network, config = builder.create_network(0), builder.create_builder_config()
+    body = QDQ if mistake.startswith("Q/DQ") else "shape = Shape(x) s = Sigmoid(x) y = Reshape(s, shape)"
+    succeeds(trt.OnnxParser(network, tensorrt.logger).parse(small_graph(body).SerializeToString()))
+    config.default_device_type, config.DLA_core = trt.DeviceType.DLA, 2 if mistake == "no such core" else 0
+    left_out = {"no GPU fallback": "GPU_FALLBACK", "Q/DQ without INT8": "INT8"}.get(mistake)
+    for flag in {"INT8", "GPU_FALLBACK"} & set(trt.BuilderFlag.__members__) - {left_out}:
+        config.set_flag(trt.BuilderFlag[flag])
+    cache = calibration_cache({"x": 1.0}, (8, 6, 0) if mistake == "another version's cache" else tensorrt.version)
+    config.int8_calibrator = None if mistake == "no scales" else SimpleNamespace(read_calibration_cache=lambda: cache)
+    if mistake == "a shape's precision":
+        network.get_layer(0).precision = trt.DataType.FLOAT
+    if mistake == "a shape's type":
+        network.get_layer(0).set_output_type(0, trt.DataType.FLOAT)
+    profile = builder.create_optimization_profile()
+    profile.set_shape("x", (1 if mistake == "a range of shapes" else 2, 1, 2, 2), *[(2, 1, 2, 2)] * 2)
+    config.add_optimization_profile(profile)
+    plan = succeeds(builder.build_serialized_network(network, config))
+    executor, memory = TensorRTExecutor(gpu, plan, dla=None if mistake == "no core at load" else 0), gpu.memory(512)
+    enqueue = executor.bind(2, {"x": memory.ptr, "y": memory.ptr + 256})
+    enqueue(gpu.stream)
+    if mistake == "captured":
+        gpu._captured(lambda: enqueue(gpu.stream))
+    gpu.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("no such core", "no such DLA core"),
+        ("no GPU fallback", "GPU fallback is off"),
+        ("Q/DQ", "no Q/DQ"),
+        ("Q/DQ without INT8", "need the INT8 flag"),
+        ("no scales", "a calibrator"),
+        ("another version's cache", "cache is not valid"),
+        ("a shape's precision", "does not compute in floating point"),
+        ("a shape's type", "cannot have this type"),
+        ("a range of shapes", "min, opt and max the same"),
+        ("no core at load", "needs a DLA core"),
+        ("captured", "cannot be captured"),
+        ("11.4.1", "not parsed for a DLA"),
+    ],
+)
+def test_each_mistake_with_weak_types_or_a_dla_is_caught(orin, mistake, message):
+    run_on_a_dla("")
+    if mistake == "11.4.1":
+        orin.set(version=mistake)
+    with pytest.raises((Failed, EngineError), match=message):
+        run_on_a_dla(mistake)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])

@@ -66,7 +66,7 @@ def load_executor(gpu: Gpu, engine: Engine) -> TensorRTExecutor:
 
 
 def build_engine(bundle: Bundle, progress: Progress = silent, dla: int | None = None) -> list[str]:
-    """Make this machine's engine afresh, from the preferred variant on. Returns what to tell.
+    """Make this machine's engine afresh, from the preferred variant on. Logs what went wrong, and returns a summary.
 
     The old engine stays until the new one has passed.
     """
@@ -77,7 +77,9 @@ def build_engine(bundle: Bundle, progress: Progress = silent, dla: int | None = 
         plan, record = _first_that_works(bundle, variants.graphs_for(bundle, target), target, progress, working)
         store.save(folder, plan, record)
     record = variants.reviewed(bundle, record)
-    lines = [*record.fallback, *record.warnings, _summary(record)]
+    for line in (*record.fallback, *record.warnings):
+        log.warning("%s", line)
+    lines = [_summary(record)]
     if record.trial and record.graph.precision == "int8" and dla is None:
         lines += _race_fp16(bundle, target, record.trial.network_ms, progress)
     return lines
@@ -100,7 +102,9 @@ def refuse_fallback(bundle: Bundle, dla: int | None = None) -> None:
     if any(next(folder.glob("*.engine"), None) for folder in store.folders(bundle)) and (gpu := find_gpu()):
         record = _saved_record(bundle, Target(gpu, load_tensorrt().name, dla))
         if record and variants.reviewed(bundle, record).fallback:
-            raise EngineError(f"{variants.fallback_notice(bundle, record)} Add --allow-fallback to accept it.")
+            raise EngineError(
+                f"{variants.fallback_notice(bundle, record)} With --allow-fallback, that command accepts a fallback."
+            )
 
 
 def _saved_record(bundle: Bundle, target: Target) -> Record | None:

@@ -141,7 +141,7 @@ class Builder(Bound):
             strongly_typed=network._strongly_typed,
             flags=sorted(config._flags),
             workspace=config._workspace,
-            profiles=[[shape[0] for shape in next(iter(profile.values()))] for profile in config._profiles],
+            profiles=[[shape[0] for shape in next(iter(profile.values()), ())] for profile in config._profiles],
             dla=config.DLA_core if on_dla else None,
             fp32=[layer.name for layer in network._layers if layer._precision == DataType.FLOAT],
         )
