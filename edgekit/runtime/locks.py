@@ -29,7 +29,9 @@ class Lock:
     def _holding(self, seconds: float, work: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         try:
             try:
-                return work(*arguments) if self._lock.acquire(True, seconds) else None
+                if not self._lock.acquire(True, seconds):
+                    return None
+                return work(*arguments)
             finally:
                 if self.held_by_this_thread():
                     self._lock.release()

@@ -58,9 +58,14 @@ some_or_all = pytest.mark.parametrize("most", [25, pytest.param(None, marks=pyte
 
 @pytest.fixture(autouse=True)
 def a_hang_ends_the_run():
-    faulthandler.dump_traceback_later(1200, exit=True, file=sys.__stderr__)
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
     yield
     faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(autouse=True)
+def few_threads_to_emulate(monkeypatch):
+    monkeypatch.setattr("edgekit.runtime.cuda.maps._BLOCKS", 1)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.bundle import Task, cache_folder, sha256, write_file
+from edgekit.bundle.writer import writing
 from edgekit.compiler.source.checkpoints import export_checkpoint
 from edgekit.compiler.source.reading import USUAL_SIZE_KEY
 from edgekit.compiler.source.repository import Repository, open_repository
@@ -44,7 +45,8 @@ def _exported(repository: Repository, config: dict[str, Any], size: tuple[int, i
         if path.with_suffix(".sha256").read_bytes() == sha256(path.read_bytes()).encode():
             return path
     export_checkpoint(repository.name, repository.revision, size, path, kind, offline=bool(repository.snapshot))
-    write_file(path.with_suffix(".sha256"), sha256(path.read_bytes()).encode())
+    with writing(path.parent):
+        write_file(path.with_suffix(".sha256"), sha256(path.read_bytes()).encode())
     return path
 
 
