@@ -1,6 +1,8 @@
 """Say when the objects in view of any camera change, and when a camera goes down.
 
-python examples/cameras.py gate.edgekit door=rtsp://admin:secret@192.0.2.7/stream yard=csi://0 test=clip.mp4
+python examples/cameras.py gate.edgekit cameras.txt
+
+cameras.txt has a line such as `door = rtsp://admin:secret@192.0.2.7/stream` for each, so no password is in `ps`.
 """
 
 import sys
@@ -9,8 +11,7 @@ from collections import Counter
 import edgekit
 
 
-def main(model: str, *cameras: str) -> None:
-    sources = {name: address for name, _, address in (camera.partition("=") for camera in cameras)}
+def main(model: str, *sources: str) -> None:
     in_view: dict[str, Counter[str]] = {}
     with edgekit.Detector(model) as detector:
         try:

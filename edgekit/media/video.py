@@ -35,11 +35,11 @@ _NO_RECORDINGS = ("_pipe", "image2", "tty", "bin", "hls", "dash", "concat", "sdp
 
 def is_video(path: str | os.PathLike[str]) -> bool:
     """By its suffix or, where that says nothing, by its content."""
-    import av
-
     suffix = Path(path).suffix.lower()
     if suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES or suffix in TEXT_SUFFIXES:
         return suffix in VIDEO_SUFFIXES
+    import av
+
     try:
         with _open(Path(path)) as container:
             moving = (not one.disposition & av.stream.Disposition.attached_pic for one in container.streams.video)

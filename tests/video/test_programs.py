@@ -138,8 +138,8 @@ def test_the_multi_camera_example(toy, server, tmp_path):
     clip = write_clip(tmp_path / "a.mp4", [numbered(0)] * 2 + [picture(96, 64)])
     awaited = {"door sees {'red': 1}", "yard is down", "test sees {'red': 1}", "test sees {}"}
     with own_port() as dead:
-        cameras = [f"door={server.camera()}", f"yard={dead}", f"test={clip}"]
-        with running("examples/cameras.py", toy.path, *cameras, backend="cpu") as process:
+        (cameras := tmp_path / "cameras.txt").write_text(f"door={server.camera()}\nyard = {dead}\ntest={clip.name}")
+        with running("examples/cameras.py", toy.path, cameras, backend="cpu") as process:
             while awaited:
                 line = next(process.stdout)
                 awaited = {start for start in awaited if not line.startswith(start)}
