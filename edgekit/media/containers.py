@@ -6,6 +6,7 @@ containers are a chain of elements that each state their length, and a hole brea
 
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ _HEAD_BYTES = 32  # enough for any element's header
 _BLOCK_BYTES = 1 << 20
 _ZEROS = bytes(256)  # more than a recorder's own headers hold
 _NOT_ZERO = re.compile(rb"[^\0]")
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _REACH = 3  # frames by which a parser, or reordering, may move a gap's mark away from its jump in time
 _MOST_OVERHEAD = 512  # bytes of a container's own between two packets
 _TS_SYNC, _TS_PACKETS = b"G", (188, 192, 204)
@@ -184,8 +186,13 @@ def _avi(_: BinaryIO, head: bytes) -> int:
 
 
 def _ogg(file: BinaryIO, head: bytes) -> int:
-    segments = _read(file, file.tell() - _HEAD_BYTES + 27, head[26])
-    return 27 + len(segments) + sum(segments) if head.startswith(b"OggS") else 0
+    """A page holds many frames and a CRC, which is zlib's with the bits in the other order."""
+    start = file.tell() - _HEAD_BYTES
+    segments = _read(file, start + 27, head[26])
+    page = head[:22] + bytes(4) + head[26:27] + segments + file.read(sum(segments))
+    crc = zlib.crc32(page.translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    intact = crc.to_bytes(4, "big").translate(_REVERSED_BITS) == head[22:26]
+    return len(page) if head.startswith(b"OggS") and intact else 0
 
 
 def _program_stream(_: BinaryIO, head: bytes) -> int:

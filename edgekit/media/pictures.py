@@ -63,20 +63,26 @@ class Converter:
     """Reads one stream's FFmpeg frames. Make it before the first is decoded."""
 
     def __init__(self, stream: "VideoStream") -> None:
+        from av.sidedata.sidedata import SideDataContainer
         from av.video.reformatter import VideoReformatter
 
         self._reformatter, self._codec = VideoReformatter(), stream.codec_context
+        # In PyAV 17, `frame.side_data` is a reference cycle, which keeps frames until the garbage collector runs.
+        self._side_data: Any = SideDataContainer
         self._orientation = AS_STORED
+        self._bits: dict[str, int] = {}  # by pixel format
         # A container's pixel aspect overrules the bitstream's, which may change along with the frames' size.
         self._aspect = stream.sample_aspect_ratio
         self._aspect_is_fixed = self._aspect and self._aspect != self._codec.sample_aspect_ratio
 
     def __call__(self, frame: "VideoFrame", time: float) -> Decoded:
-        geometry, bits = self.geometry(frame), count_bits(frame.format)
+        if (name := frame.format.name) not in self._bits:
+            self._bits[name] = _count_bits(frame.format)
+        geometry, bits = self.geometry(frame), self._bits[name]
         # The Detector reads YUV as limited-range BT.601. Anything else would come out in the wrong colours.
         usual = frame.colorspace in _BT601 and frame.color_range != FULL_RANGE
         whole = geometry == AS_STORED and not (frame.width % 2 or frame.height % 2)
-        layout, color = (usual and whole and _NATIVE.get(frame.format.name)) or ("bgr24", "bgr")
+        layout, color = (usual and whole and _NATIVE.get(name)) or ("bgr24", "bgr")
         if bits > 8:
             layout, color = ("gray16le", "gray") if len(frame.format.components) < 3 else ("bgr48le", "bgr")
         pixels: Any = self._reformatter.reformat(frame, format=layout, threads=1).to_ndarray()
@@ -85,26 +91,23 @@ class Converter:
 
     def geometry(self, frame: "VideoFrame") -> Geometry:
         """A bitstream states its orientation with a key frame, and that lasts until the next one."""
-        self._orientation = _orientation(frame) or (AS_STORED if frame.key_frame else self._orientation)
+        self._orientation = self._stated_orientation(frame) or (AS_STORED if frame.key_frame else self._orientation)
         if not self._aspect_is_fixed and (frame.width, frame.height) == (self._codec.width, self._codec.height):
             self._aspect = self._codec.sample_aspect_ratio
-        return self._orientation._replace(pixel_aspect=float(self._aspect or 1))
+        return Geometry(float(self._aspect or 1), *self._orientation[1:])
+
+    def _stated_orientation(self, frame: "VideoFrame") -> Geometry | None:
+        try:
+            side_data = self._side_data(frame)
+        except ValueError:  # PyAV 17 does not know every kind of side data
+            cosine, sine = math.cos(math.radians(frame.rotation)), math.sin(math.radians(frame.rotation))
+            return Geometry.from_matrix((cosine, -sine, 0, sine, cosine))
+        matrix = side_data.get("DISPLAYMATRIX") if len(side_data) else None
+        return None if matrix is None else Geometry.from_matrix(struct.unpack("9i", matrix))
 
 
-def count_bits(layout: "VideoFormat") -> int:
+def _count_bits(layout: "VideoFormat") -> int:
     """The bits of a format that may hold a sensor's counts, or 8 for ordinary video."""
     components = layout.components
     bits = min(components[0].bits, 16)
     return bits if bits >= _SENSOR_BITS or (bits > 8 and len(components) < 3) else 8
-
-
-def _orientation(frame: "VideoFrame") -> Geometry | None:
-    from av.sidedata.sidedata import SideDataContainer
-
-    try:
-        # In PyAV 17, `frame.side_data` is a reference cycle, which keeps frames until the garbage collector runs.
-        matrix: Any = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
-    except ValueError:  # PyAV 17 does not know every kind of side data
-        cosine, sine = math.cos(math.radians(frame.rotation)), math.sin(math.radians(frame.rotation))
-        return Geometry.from_matrix((cosine, -sine, 0, sine, cosine))
-    return None if matrix is None else Geometry.from_matrix(struct.unpack("9i", matrix))

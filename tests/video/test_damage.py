@@ -27,6 +27,7 @@ KINDS = {
     "h265.hevc": ("libx265", X265, {}),
     "h265.mp4": ("libx265", X265, {}),
     "vp8.webm": ("libvpx", {"cpu-used": "16"}, {}),
+    "vp8.ogv": ("libvpx", {"cpu-used": "16"}, {}),
     "mpeg2.mpg": ("mpeg2video", {"bf": "2"}, {}),
     "mpeg2.mxf": ("mpeg2video", {}, {}),
 }
