@@ -50,6 +50,7 @@ def command(
     from edgekit.compiler.convert import convert
     from edgekit.compiler.settings import Settings, parse_outputs, parse_scaling
     from edgekit.runtime.arguments import parse_size
+    from edgekit.runtime.engines import refuse_fallback
 
     settings = Settings(
         precision=precision.lower(),
@@ -75,6 +76,8 @@ def command(
     with console.progress_bar() as progress:
         converted = convert(model, output, settings, progress)
     show(converted, output)
+    if build:
+        refuse_fallback(converted.bundle, dla)
 
 
 def show(converted: "Converted", output: Path) -> None:
