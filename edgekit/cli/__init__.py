@@ -17,7 +17,7 @@ from typer.core import TyperGroup
 
 from edgekit.cli import console
 from edgekit.errors import EdgekitError, InputError, needing_extras
-from edgekit.media.cameras import holds_address
+from edgekit.media.cameras import holds_address, without_password
 
 # In the order of the help page. The command NAME is the function `command` in the module `edgekit.cli.NAME`.
 _COMMANDS: list[str] = [
@@ -35,7 +35,8 @@ _COMMANDS: list[str] = [
 
 _INTERRUPTED = 130
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_MISPLACED = "A camera's address was given where it does not belong. Only `edgekit detect` takes one, as a source."
+_ONLY_DETECT = "Only `edgekit detect` takes one, as a source."
+_MISPLACED = f"A camera's address does not belong here. {_ONLY_DETECT}"
 
 
 class _Commands(TyperGroup):
@@ -78,8 +79,8 @@ def _refuse_cameras(arguments: Sequence[str]) -> None:
     for before, argument in pairwise(["", *arguments]):
         option, _, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
         if holds_address(value) and not os.path.lexists(value):
-            recorded = option in ("--calib", "--source")
-            raise InputError(f"{option} takes no camera. Record some of it, and pass that." if recorded else _MISPLACED)
+            fix = "Record some of it, and pass that file." if option in ("--calib", "--source") else _ONLY_DETECT
+            raise InputError(f"{without_password(value)} is a camera's address, and does not belong here. {fix}")
 
 
 def _fail(message: object) -> NoReturn:

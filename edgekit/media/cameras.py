@@ -70,7 +70,8 @@ def hide_passwords(message: str) -> str:
 def without_password(text: str) -> str:
     """For quoting what may be a mistyped URL."""
     login, _, rest = text.rpartition("@")
-    start = re.split(r"[:=]", login)[0]
+    user = re.match(r"(\w+:/+[^/:=?@]*):", login)
+    start = user[1] if user else re.split(r"[:=]", login)[0]
     if "=" in login:  # the @ may be inside a value, or the = inside a login
         return f"{start}***"
     if login != start:
