@@ -10,7 +10,7 @@ from edgekit.bundle.recipe import Recipe
 from edgekit.bundle.tasks import Map, Scaling, Task, TensorInput
 
 FORMAT = "edgekit-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BATCH = 64
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -69,7 +69,7 @@ class Graph:
 
     file: str
     precision: Precision
-    error: float  # against the self-test's stored outputs, as measured at convert
+    error: float = 0.0  # only in format 1: its distance from the FP32 outputs that the self-test stores
     gpu: bool = True  # a GPU tries these in the manifest's order
     cpu: bool = False  # the CPU runs the first of these
     weakly_typed: bool = False  # FP32-typed Q/DQ, which TensorRT 10 builds with its INT8 and FP16 flags

@@ -69,7 +69,7 @@ def _rows(found: "Inspection") -> Iterator[tuple[str, str]]:
         yield "Layers", ", ".join(found.layers)
     for graph in found.graphs:
         where = " and ".join(["GPU"] * graph.gpu + ["CPU"] * graph.cpu)
-        yield "Graph", f"{graph.file}: {graph.precision.upper()} for the {where}, self-test error {graph.error:.2%}"
+        yield "Graph", f"{graph.file}: {graph.precision.upper()} for the {where}"
     if found.fp16_risks is not None:
         yield from _under("FP16 risks", _risks(found.fp16_risks) or ["none found"])
     target = f"JetPack {found.jetpack} (TensorRT {found.tensorrt})"

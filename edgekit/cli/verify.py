@@ -1,18 +1,67 @@
+"""`edgekit verify`"""
+
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from edgekit.cli import console
 from edgekit.cli.options import Device
+from edgekit.errors import EdgekitError
 
 
 def command(
     bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
     device: Device = "auto",
+    allow_fallback: Annotated[
+        bool, typer.Option("--allow-fallback", help="Pass an engine that is not the bundle's preferred variant.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
 ) -> None:
-    """Check every file of a bundle and run its self-test on this machine. Nothing is built or changed."""
+    """Check a bundle's files and run its self-test here. Says PASS or FAIL, and changes nothing."""
     from edgekit.runtime.loading import verify
+    from edgekit.runtime.verification import ADVICE
 
-    loaded, verdict = verify(bundle, device)
-    console.say(f"{verdict} ({loaded.graph.precision.upper()}, {loaded.device})")
+    try:
+        loaded, verdict = verify(bundle, device, allow_fallback)
+    except EdgekitError as error:
+        if as_json:
+            check = {"name": "loading", "passed": False, "text": console.plain(error)}
+            console.print_json(_report("FAIL", checks=[check]))
+        raise EdgekitError(f"FAIL: {error}") from None
+    graph, record = loaded.graph, loaded.record
+    fallback, warnings = (record.fallback, record.warnings) if record else ((), ())
+    if as_json:
+        console.print_json(
+            _report(
+                "PASS" if verdict.passed else "FAIL",
+                graph=graph.file,
+                precision=graph.precision,
+                device=loaded.device,
+                checks=[asdict(check) for check in verdict.checks],
+                not_checked=verdict.not_checked,
+                fallback=fallback,
+                warnings=warnings,
+            )
+        )
+    else:
+        console.say(
+            f"{verdict.headline} ({graph.precision.upper()}, {loaded.device})", None if verdict.passed else "red"
+        )
+        for what in verdict.not_checked:
+            console.say(f"Not checked: {what}.", "yellow")
+        if loaded.device == "cpu":
+            console.note(f"This ran {graph.file} on the CPU. Verify again on the device to check its engine.")
+    if fallback and not allow_fallback:
+        console.note("Add --allow-fallback to accept this engine.")
+    elif not verdict.passed:
+        console.note(ADVICE)
+    raise typer.Exit(0 if verdict.passed else 1)
+
+
+def _report(verdict: str, **known: Any) -> dict[str, Any]:
+    """The same keys whatever went wrong."""
+    absent = dict.fromkeys(("graph", "precision", "device"))
+    lists: dict[str, Any] = dict.fromkeys(("checks", "not_checked", "fallback", "warnings"), ())
+    return {"verdict": verdict, "passed": verdict == "PASS"} | absent | lists | known

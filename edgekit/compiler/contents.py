@@ -9,9 +9,10 @@ from edgekit.backends.plugins import BUILT_IN
 from edgekit.bundle import Graph, Precision
 from edgekit.compiler import fusion
 from edgekit.compiler.network import Network
+from edgekit.compiler.selftest import Arithmetic, SelfTestBuilder
 from edgekit.compiler.source.reading import BUNDLE_PRODUCER
 from edgekit.compiler.spool import SpooledFiles
-from edgekit.runtime.selftest import SelfTest
+from edgekit.runtime.selftest import SELF_TEST_FILE
 
 FIRST_GRAPH = "model.onnx"
 
@@ -20,7 +21,7 @@ FIRST_GRAPH = "model.onnx"
 class Contents:
     """Graphs are added in the order in which a GPU should try them."""
 
-    self_test: SelfTest
+    self_test: SelfTestBuilder
     plugins: dict[str, bytes]  # the user's libraries
     graphs: list[Graph] = field(default_factory=list)
     files: MutableMapping[str, bytes] = field(default_factory=SpooledFiles)
@@ -30,7 +31,7 @@ class Contents:
         name: str,
         precision: Precision,
         network: Network,
-        measured_on: Network | None = None,
+        simulated: Network | None = None,
         *,
         gpu: bool = True,
         cpu: bool = False,
@@ -40,9 +41,10 @@ class Contents:
         ranges: str | None = None,
     ) -> None:
         """A network with nonstandard layers gives two graphs: with their plugins, and without."""
-        error = self.self_test.error(network.spec, (measured_on or network).run)
-        (measured_on or network).unload()
-        graph = Graph(f"{name}.onnx", precision, error, gpu, cpu, weakly_typed, needs_fp32=needs_fp32, ranges=ranges)
+        graph = Graph(
+            f"{name}.onnx", precision, gpu=gpu, cpu=cpu, weakly_typed=weakly_typed, needs_fp32=needs_fp32, ranges=ranges
+        )
+        earlier = len(self.graphs)
         model = network.model
 
         def store(graph: Graph, variant: onnx.ModelProto) -> None:
@@ -55,6 +57,14 @@ class Contents:
             store(with_plugins, fusion.with_plugins(model, foreign=bool(self.plugins)))
             self.files.update(self.plugins)
         store(graph, fusion.without_plugins(model))
+        arithmetic: Arithmetic = "dla" if ranges else "int8" if precision == "int8" else "float"
+        self.self_test.add([graph.file for graph in self.graphs[earlier:]], arithmetic, simulated or network)
+
+    def add_self_test(self) -> list[str]:
+        """After the last graph. Returns notes on what the first graph's self-test leaves unchecked."""
+        self_test = self.self_test.build()
+        self.files[SELF_TEST_FILE] = self_test.to_bytes()
+        return [f"The self-test does not check {what}." for what in self_test.references[FIRST_GRAPH].not_checked]
 
     def _store(self, graph: Graph, model: onnx.ModelProto) -> None:
         self.graphs.append(graph if self.graphs else replace(graph, file=FIRST_GRAPH))

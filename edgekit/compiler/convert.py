@@ -7,19 +7,19 @@ from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.compiler import fusion, int8, operators, passes, remarks, tasks
 from edgekit.compiler.calibration import Calibration
 from edgekit.compiler.contents import Contents
-from edgekit.compiler.forms import Forms, self_test_of
+from edgekit.compiler.forms import Forms
 from edgekit.compiler.heads import Recognised
 from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.precision import FRAMES_CHECKED, Evidence
+from edgekit.compiler.selftest import SelfTestBuilder
 from edgekit.compiler.settings import Settings, StrPath
 from edgekit.compiler.source import Source, read_source
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError
 from edgekit.progress import Progress, silent
 from edgekit.runtime.engines import build_if_possible
 from edgekit.runtime.maps import MASK_THRESHOLD
-from edgekit.runtime.selftest import SELF_TEST_FILE
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
     precision = "int8" if prequantized else settings.precision
     evidence = Evidence.gather(network, samples, passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED)
     quantized = _quantize(network, samples, settings, progress) if precision == "int8" else None
-    self_test = self_test_of(network, quantized.network if quantized else None, evidence, settings.keep_frames)
+    self_test = SelfTestBuilder.for_network(network, evidence.real, samples[: settings.keep_frames], progress)
     network.unload()
     contents = Contents(self_test, plugins)
-    contents.files[SELF_TEST_FILE] = self_test.to_bytes()
     forms = Forms(precision, contents, evidence, progress)
     if quantized:
         forms.add_int8(quantized)
@@ -78,6 +77,7 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
         forms.add_dla(network, settings.max_drop, settings.conf)
 
     notes = [*(calibration.notes if calibration else ()), *source_notes, *evidence.notes, *forms.notes]
+    notes += contents.add_self_test()
     if precision != settings.precision:
         notes.append("The model has Q/DQ pairs of its own, so the bundle is INT8.")
     notes += remarks.on_rewrites(rewriter)

@@ -8,32 +8,14 @@ from edgekit.bundle import Precision
 from edgekit.compiler.contents import Contents
 from edgekit.compiler.int8 import Quantized
 from edgekit.compiler.int8.implicit import implicit_int8
-from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.network import Network
 from edgekit.compiler.precision import Evidence, Half, checked_half
-from edgekit.compiler.scenes import toned_like
 from edgekit.errors import VerificationError
 from edgekit.progress import Progress
-from edgekit.runtime.selftest import SelfTest
 
 REPORT_PAGE = "report.html"
 
 _DLA_RANGES = "dla-ranges.json"
-_CONTRASTS = (1, 0.5, 0.25)
-_LAX_ERROR = 0.3  # twice this is not far from the error of an engine that gives a constant
-
-
-def self_test_of(network: Network, quantized: Network | None, evidence: Evidence, kept: int) -> SelfTest:
-    """Of the generated frames, and `kept` of the user's."""
-
-    def on(generated: Samples) -> SelfTest:
-        frames = [*generated, *evidence.calibration[:kept]]
-        return SelfTest(frames, [network.run(images) for images in frames])
-
-    if quantized is None or not evidence.real or network.spec.tensors:
-        return on(evidence.generated)
-    # INT8 clips what is far outside its calibration, and twice that error would let a faulty engine pass.
-    tests = (on(toned_like(evidence.generated, evidence.real, contrast)) for contrast in _CONTRASTS)
-    return min(tests, key=lambda test: test.error(network.spec, quantized.run))
 
 
 @dataclass
@@ -54,11 +36,6 @@ class Forms:
         self.contents.files[REPORT_PAGE] = quantized.page.encode()
         self.report |= {"int8": quantized.report, "int8_rows": quantized.rows}
         self.notes += quantized.notes
-        if (error := self.contents.graphs[0].error) > _LAX_ERROR:
-            self.notes.append(
-                f"INT8 is off by {error:.0%} on the self-test's frames, so a device would catch only gross faults."
-                " Check the engine there with `edgekit eval` or on frames of your own."
-            )
 
     def add_float(self, on_gpu: Network, on_cpu: Network | None) -> None:
         if self.precision != "fp32":
@@ -82,6 +59,8 @@ class Forms:
         self.contents.add(
             "dla", "int8", implicit.network, implicit.simulated, gpu=False, needs_fp32=needs_fp32, ranges=_DLA_RANGES
         )
+        # A DLA rounds at fewer places than the simulation does, so its engine lies between that and the float network.
+        self.contents.self_test.add([], "dla", implicit.network)
         self.notes.append(f"On a DLA with TensorRT 10, INT8 is estimated to lose {implicit.drop:.2f} points.")
 
     def _add_half(self, precision: Precision, network: Network, entry: str) -> Half | None:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from edgekit.bundle import Spec, TensorInput
 from edgekit.runtime.selftest import Images
 
+Integers = NDArray[np.int64]
+
 _SIZES = ((640, 360), (360, 480))  # wide and tall, so that both kinds of padding occur
 _SHAPES = 40
 
@@ -42,12 +44,12 @@ def generated_tensors(inputs: Sequence[TensorInput]) -> list[Images]:
     return [[tensor(one, case) for one in inputs] for case in range(2)]
 
 
-def toned_like(generated: Sequence[Images], real: Sequence[Images], contrast: float) -> Sequence[Images]:
-    """The generated samples with the real ones' average colour and a share of their contrast, and no more of them."""
+def toned_like(generated: Sequence[Images], real: Sequence[Images]) -> list[Images]:
+    """The generated samples with the real ones' average colour and contrast, and nothing else of them."""
     tones = np.mean([[np.hstack(cv2.meanStdDev(frame)).T for frame in images] for images in real], axis=0)
     return [
         [
-            ((frame - frame.mean((0, 1))) / frame.std((0, 1)) * std * contrast + mean).clip(0, 255).astype(np.uint8)
+            ((frame - frame.mean((0, 1))) / (frame.std((0, 1)) + 1e-6) * std + mean).clip(0, 255).astype(np.uint8)
             for frame, (mean, std) in zip(images, tones, strict=True)
         ]
         for images in generated
@@ -66,9 +68,30 @@ def generated_frame(seed: int, width: int, height: int) -> NDArray[np.uint8]:
     for index in range(_SHAPES):
         centre = random.integers(0, (width, height))
         reach = (random.uniform(0.3, 1, 2) * min(width, height) / (3 + index / 2)).astype(int) + 1
-        color = random.integers(0, 256, 3).tolist()
-        if index % 2:
-            cv2.rectangle(frame, (centre - reach).tolist(), (centre + reach).tolist(), color, cv2.FILLED)
-        else:
-            cv2.ellipse(frame, centre.tolist(), reach.tolist(), random.uniform(0, 180), 0, 360, color, cv2.FILLED)
+        _draw_shape(frame, index, centre, reach, random.integers(0, 256, 3), random)
     return np.asarray(cv2.addWeighted(frame, 0.85, noise(96), 0.15, 0), np.uint8)
+
+
+def saturated_frame(seed: int, width: int, height: int) -> NDArray[np.uint8]:
+    """Many small shapes in pure colours, on which a wrong colour order, gain or position changes the most."""
+    random, frame = np.random.default_rng(seed), generated_frame(seed, width, height)
+    radii = np.geomspace(min(40, min(width, height) / 4), min(4, min(width, height) / 16), 8 + width * height // 1000)
+    for index, radius in enumerate(radii):
+        reach = (radius * random.uniform(0.4, 1, 2)).astype(int) + 1
+        _draw_shape(frame, index, random.integers(0, (width, height)), reach, 255 * random.integers(0, 2, 3), random)
+    return frame
+
+
+def _draw_shape(
+    frame: NDArray[np.uint8],
+    index: int,
+    centre: Integers,
+    reach: Integers,
+    color: Integers,
+    random: np.random.Generator,
+) -> None:
+    """Ellipses and rectangles in turn."""
+    if index % 2:
+        cv2.rectangle(frame, (centre - reach).tolist(), (centre + reach).tolist(), color.tolist(), cv2.FILLED)
+    else:
+        cv2.ellipse(frame, centre.tolist(), reach.tolist(), random.uniform(0, 180), 0, 360, color.tolist(), cv2.FILLED)

@@ -15,7 +15,7 @@ from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.cpu.postprocess import postprocess
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.options import Options
-from edgekit.runtime.selftest import output_error
+from edgekit.runtime.output_summary import output_error
 
 THRESHOLD = 0.25
 

@@ -10,9 +10,9 @@ from edgekit.bundle import Bundle, Manifest, Recipe, Spec, publishing, sha256, w
 from edgekit.compiler.contents import Contents
 from edgekit.compiler.network import Network
 from edgekit.compiler.scenes import generated_samples
+from edgekit.compiler.selftest import SelfTestBuilder
 from edgekit.layers.functions import LAYERS, attach
 from edgekit.layers.functions.attention import point_maps
-from edgekit.runtime.selftest import SELF_TEST_FILE, SelfTest
 
 _RECIPE = Recipe("image", 16, 16, "stretch")
 
@@ -29,10 +29,10 @@ EXAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
 
 
 def plugin_bundle(name: str, output: Path) -> Bundle:
-    network, frames = _network(name), generated_samples(1)
-    self_test = SelfTest(frames, [network.run(images) for images in frames])
-    contents = Contents(self_test, {}, files={SELF_TEST_FILE: self_test.to_bytes()})
+    network = _network(name)
+    contents = Contents(SelfTestBuilder(network.spec, generated_samples(1)), {})
     contents.add("fp32", "fp32", network, cpu=True)
+    contents.add_self_test()
     with publishing(output) as draft:
         write_bundle(draft, Manifest(network.spec, tuple(contents.graphs), sha256(name.encode())), contents.files)
     return Bundle.open(output)

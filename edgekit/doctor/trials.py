@@ -43,7 +43,7 @@ def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
     fallback = loaded.record.fallback if loaded.record else ()
-    return not fallback, " ".join([*fallback, text])
+    return verdict.passed, " ".join([*fallback, text])
 
 
 def _try_plugin(folder: Path, layer: str) -> tuple[bool, str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from edgekit.backends.cpu import Session
@@ -15,7 +16,8 @@ from edgekit.runtime.cpu.pipeline import CpuPipeline
 from edgekit.runtime.cpu.postprocess import DecodeFunction
 from edgekit.runtime.options import Options
 from edgekit.runtime.pipeline import Pipeline, check_fits
-from edgekit.runtime.selftest import SelfTest, Verdict
+from edgekit.runtime.selftest import SelfTest
+from edgekit.runtime.verification import Check, Verdict, run_self_test
 
 if TYPE_CHECKING:
     from edgekit.runtime.engines.store import Record
@@ -26,6 +28,7 @@ class Loaded(NamedTuple):
     graph: Graph
     pipeline: Pipeline
     record: "Record | None" = None  # the engine's; None on the CPU
+    custom_decode: bool = False
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
@@ -47,25 +50,38 @@ def load(bundle: Bundle, device: str, options: Options, build: bool, decode: Dec
     if device not in ("auto", "cpu"):
         raise EngineError("There is no NVIDIA GPU here, or no driver for it. Use the device 'auto' or 'cpu'.")
     graph = cpu_graph(bundle)
-    return Loaded("cpu", graph, CpuPipeline(Session(bundle.read(graph.file)), bundle.manifest.spec, decode))
+    pipeline = CpuPipeline(Session(bundle.read(graph.file)), bundle.manifest.spec, decode)
+    return Loaded("cpu", graph, pipeline, custom_decode=bool(decode))
 
 
-def verify(source: str | os.PathLike[str] | Bundle, device: str = "auto") -> tuple[Loaded, Verdict]:
+def verify(
+    source: str | os.PathLike[str] | Bundle, device: str = "auto", allow_fallback: bool = False
+) -> tuple[Loaded, Verdict]:
     """Check every file, and self-test what a Detector would load. Returns that, closed, and the verdict."""
 
     def verify_version(bundle: Bundle) -> tuple[Loaded, Verdict]:
         bundle.check_files()
         loaded = load(bundle, device, Options(), build=False)
         try:
-            return loaded, self_test(bundle, loaded)
+            verdict = _verdict(bundle, loaded)
         finally:
             loaded.pipeline.close()
+        if loaded.record and loaded.record.fallback and not allow_fallback:
+            text = f"the engine is a fallback, built from {loaded.graph.file}"
+            verdict = replace(verdict, checks=(*verdict.checks, Check("fallback", False, text)))
+        return loaded, verdict
 
     return with_one_version(source, verify_version)
 
 
-def self_test(bundle: Bundle, loaded: Loaded) -> Verdict:
-    return SelfTest.read(bundle).check(bundle.manifest.spec, loaded.graph, loaded.pipeline)
+def self_test(bundle: Bundle, loaded: Loaded) -> None:
+    """Raise VerificationError unless what is loaded passes the bundle's self-test."""
+    _verdict(bundle, loaded).require()
+
+
+def _verdict(bundle: Bundle, loaded: Loaded) -> Verdict:
+    spec, detect = bundle.manifest.spec, not loaded.custom_decode
+    return run_self_test(SelfTest.read(bundle), spec, loaded.graph, loaded.pipeline, detect)
 
 
 def cpu_graph(bundle: Bundle) -> Graph:
@@ -88,4 +104,4 @@ def _on_gpu(
     pipeline = CudaPipeline(
         device, lambda: load_executor(device, engine), bundle.manifest.spec, options, decode, mapped
     )
-    return Loaded("cuda" if dla is None else f"dla:{dla}", record.graph, pipeline, record)
+    return Loaded("cuda" if dla is None else f"dla:{dla}", record.graph, pipeline, record, bool(decode))

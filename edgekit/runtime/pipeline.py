@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.backends.executor import Network, Tensors
+from edgekit.backends.executor import Network
 from edgekit.bundle import Spec, Task
 from edgekit.bundle.tasks import RUNNERS
 from edgekit.errors import BundleError, EdgekitError
@@ -46,9 +46,6 @@ class Pipeline(Protocol):
 
     def run_regions(self, sample: Sample, regions: Sequence[Region], options: Options) -> list[Any]:
         """Each region's result, in its own pixels. The frame is converted or uploaded once."""
-
-    def raw_outputs(self, images: Images) -> Tensors:
-        """The network's own outputs for one sample, without a batch axis."""
 
     def stage_times(self, sample: Sample, options: Options, runs: int) -> dict[str, list[float]]: ...
 

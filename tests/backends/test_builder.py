@@ -10,9 +10,10 @@ from edgekit.backends.tensorrt import precision
 from edgekit.backends.tensorrt.library import installed_module, load_tensorrt
 from edgekit.bundle import Bundle
 from edgekit.compiler.contents import Contents
+from edgekit.compiler.scenes import generated_samples
+from edgekit.compiler.selftest import SelfTestBuilder
 from edgekit.doctor import plugin_bundles
 from edgekit.runtime.engines import build_engine, usable_engine
-from edgekit.runtime.selftest import SelfTest
 from tests.backends.running import engine_outputs
 from tests.convert.nets import altered_sample
 from tests.dense.toys import bundle_of, policy
@@ -86,9 +87,9 @@ def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(
     assert "dequantize" in usable_engine(Bundle.open(tmp_path / "b"), ORIN, build=False).record.fallback[0]
 
 
-def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin, tmp_path):
+def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin):
     network = plugin_bundles._network("RealFft2")
-    contents = Contents(SelfTest.read(plugin_bundles.plugin_bundle("RealFft2", tmp_path / "b")), {})
+    contents = Contents(SelfTestBuilder(network.spec, generated_samples()), {})
     contents.add("weak", "int8", network, weakly_typed=True)
     with_plugin, without = contents.graphs
     model, feed = onnx.load_from_string(contents.files[without.file]), {"image": np.ones((1, 3, 16, 16))}

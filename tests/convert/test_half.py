@@ -13,7 +13,7 @@ from edgekit.compiler.precision import Evidence, checked_half
 from edgekit.compiler.verify import Results
 from edgekit.errors import VerificationError
 from edgekit.progress import silent
-from edgekit.runtime.selftest import output_error
+from edgekit.runtime.output_summary import output_error
 from tests.convert.nets import FRAMES, detector, weights
 from tests.support.toys import locator, picture
 

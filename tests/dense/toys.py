@@ -9,11 +9,11 @@ from onnx import numpy_helper
 from edgekit.bundle import Graph, Manifest, Map, Recipe, Spec, TensorInput, publishing, write_bundle
 from edgekit.bundle.reader import Bundle
 from edgekit.compiler.network import Network
-from edgekit.compiler.scenes import generated_for
+from edgekit.compiler.selftest import SelfTestBuilder
 from edgekit.runtime.cuda.gpu import Gpu
 from edgekit.runtime.cuda.pipeline import CudaPipeline
 from edgekit.runtime.loading import Loaded
-from edgekit.runtime.selftest import SELF_TEST_FILE, SelfTest
+from edgekit.runtime.selftest import SELF_TEST_FILE
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 
 
@@ -33,9 +33,9 @@ def saved(model, path):
 
 
 def bundle_of(network, path):
-    images = generated_for(network.spec)
-    self_test = SelfTest(images, [network.run(one) for one in images])
-    files = {"model.onnx": network.model.SerializeToString(), SELF_TEST_FILE: self_test.to_bytes()}
+    self_test = SelfTestBuilder.for_network(network)
+    self_test.add(["model.onnx"], "float", network)
+    files = {"model.onnx": network.model.SerializeToString(), SELF_TEST_FILE: self_test.build().to_bytes()}
     with publishing(path) as draft:
         write_bundle(draft, Manifest(network.spec, (Graph("model.onnx", "fp32", 0.0, cpu=True),), "0" * 64), files)
     return Bundle.open(path)

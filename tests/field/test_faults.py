@@ -62,7 +62,7 @@ def test_kill_9_at_each_step_of_publishing_leaves_one_whole_bundle(bundle, tmp_p
     for step in itertools.count(1):
         done = subprocess.run([sys.executable, "-c", KILLED, new.path, bundle.path, str(step)], cwd=ROOT)
         survivor = Bundle.open(bundle.path)
-        verify(survivor, "cpu")
+        assert verify(survivor, "cpu")[1].passed
         widths.append(survivor.manifest.spec.recipes[0].width)
         if done.returncode != -signal.SIGKILL:
             break
@@ -78,7 +78,7 @@ def test_kill_9_during_a_convert_keeps_the_old_bundle(bundle, stage):
     assert (
         subprocess.run([sys.executable, "-c", script, sample.MODEL, bundle.path, stage]).returncode == -signal.SIGKILL
     )
-    assert verify(Bundle.open(bundle.path), "cpu")[1].error < 1e-3
+    assert verify(Bundle.open(bundle.path), "cpu")[1].passed
     assert Bundle.open(bundle.path) == bundle
 
 

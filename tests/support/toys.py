@@ -6,7 +6,8 @@ from onnx import numpy_helper
 
 from edgekit.bundle import Bundle, Graph, Head, Level, Manifest, Recipe, Span, Spec, publishing, write_bundle
 from edgekit.compiler.network import Network
-from edgekit.runtime.selftest import SELF_TEST_FILE, SelfTest
+from edgekit.compiler.selftest import SelfTestBuilder
+from edgekit.runtime.selftest import SELF_TEST_FILE
 
 NAMES = ("red", "green", "blue")
 SCORES = (0.9, 0.7, 0.5)
@@ -57,14 +58,20 @@ def picture(width, height, **boxes):
     return frame
 
 
+SELF_TEST_FRAMES = [
+    [picture(120, 90, red=(10, 20, 50, 70), blue=(60, 5, 110, 40))],
+    [picture(60, 90, red=(30, 50, 55, 80), green=(5, 5, 40, 30))],
+]
+
+
 def toy_bundle(path, network=None, extra_graphs=()):
     """`extra_graphs` are pairs of a Graph and its bytes, which a GPU tries first."""
     network = network or locator()
-    images = [[picture(120, 90, red=(10, 20, 50, 70), blue=(60, 5, 110, 40))]]
-    files = {graph.file: content for graph, content in extra_graphs}
-    files["model.onnx"] = network.model.SerializeToString()
-    files[SELF_TEST_FILE] = SelfTest(images, [network.run(one) for one in images]).to_bytes()
-    graphs = (*(graph for graph, _ in extra_graphs), Graph("model.onnx", "fp32", 0.0, cpu=True))
+    self_test = SelfTestBuilder(network.spec, SELF_TEST_FRAMES)
+    files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.model.SerializeToString()}
+    self_test.add(list(files), "float", network)
+    files[SELF_TEST_FILE] = self_test.build().to_bytes()
+    graphs = (*(graph for graph, _ in extra_graphs), Graph("model.onnx", "fp32", cpu=True))
     with publishing(path) as draft:
         write_bundle(draft, Manifest(network.spec, graphs, "0" * 64), files)
     return Bundle.open(path)

@@ -64,9 +64,9 @@ def _decode(outputs: Tensors, head: Head, options: Options) -> tuple[Candidates,
     reached = []
     for level in head.levels:
         if level.objectness:
-            gate = _table(outputs, level.objectness, level, range(1))[0]
+            gate = channels_of(outputs, level.objectness, level, range(1))[0]
         else:
-            gate = _table(outputs, level.scores, level, head.score_channels).max(axis=0)
+            gate = channels_of(outputs, level.scores, level, head.score_channels).max(axis=0)
         if not gate.max() < np.inf:
             raise not_finite()
         if len(cells := (gate.astype(np.float32, copy=False) > threshold).nonzero()[0]):
@@ -186,14 +186,14 @@ def table_of(tensor: NDArray[Any], span: Span) -> NDArray[Any]:
     return tensor.reshape(-1, tensor.shape[-1]).T if span.channels_last else tensor.reshape(len(tensor), -1)
 
 
-def _table(outputs: Tensors, span: Span, level: Level, channels: range) -> NDArray[Any]:
-    """A view, as channels by cells."""
+def channels_of(outputs: Tensors, span: Span, level: Level, channels: range) -> NDArray[Any]:
+    """A view of some of a span's channels, as channels by cells."""
     table = table_of(outputs[span.output], span)
     return table[span.channel + channels.start : span.channel + channels.stop, span.cell : span.cell + level.cells]
 
 
 def _rows(outputs: Tensors, span: Span, level: Level, channels: range, cells: Indices) -> NDArray[Any]:
-    return _table(outputs, span, level, channels).T[cells]
+    return channels_of(outputs, span, level, channels).T[cells]
 
 
 def sigmoid(logits: Floats) -> Floats:

@@ -21,8 +21,7 @@ from edgekit.runtime.cpu.worker import Worker
 from edgekit.runtime.frames import Frame, host_array, on_a_gpu
 from edgekit.runtime.locks import Lock
 from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed, stored_sample
-from edgekit.runtime.selftest import Images
+from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed
 
 Feed = dict[str, NDArray[np.float32]]
 
@@ -95,9 +94,6 @@ class CpuPipeline:
             for x, y, width, height in regions
         ]
         return [found for batch in batches(crops, self._spec.batch) for found in self.run(batch, options)]
-
-    def raw_outputs(self, images: Images) -> Tensors:
-        return self.run([stored_sample(self._spec, images)], Options(raw=True))[0]
 
     def stage_times(self, sample: Sample, options: Options, runs: int) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {"preprocess": [], "network": [], "postprocess": []}

@@ -22,8 +22,7 @@ from edgekit.runtime.cuda.staging import Upload, new_input_buffer
 from edgekit.runtime.frames import host_array, on_a_gpu
 from edgekit.runtime.locks import Lock
 from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed, stored_sample
-from edgekit.runtime.selftest import Images
+from edgekit.runtime.pipeline import CLOSE_SECONDS, Region, Sample, Waiter, batches, check_fits, closed
 
 Result = TypeVar("Result")
 
@@ -80,9 +79,6 @@ class CudaPipeline:
 
     def run_regions(self, sample: Sample, regions: Sequence[Region], options: Options) -> list[Any]:
         return self._uploading.call(self._run_regions, sample, regions, options)
-
-    def raw_outputs(self, images: Images) -> Tensors:
-        return self._locked(self._infer, [stored_sample(self._spec, images)])[0]
 
     def stage_times(self, sample: Sample, options: Options, runs: int) -> dict[str, list[float]]:
         return self._locked(self._time_stages, sample, options, runs)

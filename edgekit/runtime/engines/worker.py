@@ -35,6 +35,7 @@ from edgekit.runtime.frames import describe
 from edgekit.runtime.options import Options
 from edgekit.runtime.pipeline import Sample, stored_sample
 from edgekit.runtime.selftest import SelfTest
+from edgekit.runtime.verification import run_self_test
 
 _TIMED_RUNS, _TIMED_SECONDS = 100, 0.5  # whichever is reached first
 _FIRST_RUNS = 2
@@ -88,7 +89,7 @@ def try_out(gpu: Gpu, load_executor: Callable[[], Executor], bundle: Bundle, gra
     for mapped in (False, True):
         pipeline = CudaPipeline(gpu, load_executor, spec, Options(), mapped=mapped)
         try:
-            verdicts.append(self_test.check(spec, graph, pipeline))
+            verdicts.append(run_self_test(self_test, spec, graph, pipeline).require())
             times = _stage_times(pipeline, sample)
         finally:
             pipeline.close()

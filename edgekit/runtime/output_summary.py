@@ -1,0 +1,114 @@
+"""A network's raw outputs reduced to what a self-test stores, and the distances between two such summaries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgekit.backends.executor import Tensors
+from edgekit.bundle import Spec
+from edgekit.runtime.cpu.decode import channels_of
+
+Floats = NDArray[np.float32]
+
+_SAMPLED_VALUES = 2048
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly on every axis of any shape
+_LEAST_PROBABILITY = 1e-4  # FP16 does not resolve what is closer to 0 or 1
+_CLASS_STATISTICS = 2
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of one frame."""
+
+    outputs: dict[str, Floats]  # up to 2,048 values of each, or NaN if any of its values is not finite
+    classes: Floats  # two rows, with each class's highest logit and the logarithm of its logits' deviation
+
+    @classmethod
+    def of(cls, spec: Spec, outputs: Tensors) -> "Summary":
+        """`outputs` have no batch axis."""
+        with np.errstate(all="ignore"):
+            sampled = {name: _sampled(_in_fixed_order(spec, name, tensor)) for name, tensor in outputs.items()}
+            return cls(sampled, _class_statistics(spec, outputs))
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in self.outputs.values())
+
+
+@dataclass(frozen=True)
+class Distances:
+    """How far one frame's summary is from another's, or may be."""
+
+    outputs: dict[str, float]  # root-mean-square, as a share of that output's spread
+    classes: Floats  # the absolute difference of each statistic
+
+    @classmethod
+    def between(cls, expected: Summary, actual: Summary, spreads: dict[str, float]) -> "Distances":
+        outputs = {
+            name: _rms(values, actual.outputs[name]) / spreads[name] for name, values in expected.outputs.items()
+        }
+        return cls(outputs, np.nan_to_num(np.abs(expected.classes - actual.classes), nan=np.inf))
+
+
+def spreads_of(summaries: Sequence[Summary]) -> dict[str, float]:
+    """Each output's spread over all frames."""
+    return {name: _spread(np.stack([one.outputs[name] for one in summaries])) for name in summaries[0].outputs}
+
+
+def output_error(spec: Spec, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
+    """The largest root-mean-square error of any output, as a share of that output's spread. NaN counts as infinite."""
+    worst = 0.0
+    for name in expected[0]:
+        ours, theirs = (np.stack([_in_fixed_order(spec, name, one[name]) for one in run]) for run in (expected, actual))
+        if not np.isfinite(theirs).all():
+            return np.inf
+        worst = max(worst, _rms(ours, theirs) / _spread(ours))
+    return worst
+
+
+def _rms(first: NDArray[Any], second: NDArray[Any]) -> float:
+    error = float(np.sqrt(np.mean(np.square(np.subtract(first, second, dtype=np.float64)))))
+    return error if np.isfinite(error) else np.inf
+
+
+def _spread(values: NDArray[Any]) -> float:
+    """A level that never fires is nearly constant, far below any threshold: rounding would dwarf its deviation."""
+    values = values.astype(np.float64)
+    return float(max(values.std(), 0.1 * np.abs(values).mean(), 1e-6))
+
+
+def _in_fixed_order(spec: Spec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
+    """Queries come out of a top-k inside the network, whose order the smallest rounding changes, so they are sorted."""
+    head = spec.head
+    for level in head.levels if head and head.iou is None else ():
+        for span, _ in head.spans(level) if head and level.rows == 1 else ():
+            if span.output == name:
+                return np.sort(tensor, -2 if span.channels_last else -1)
+    return tensor
+
+
+def _sampled(tensor: NDArray[Any]) -> Floats:
+    values = tensor.ravel()
+    if values.size > _SAMPLED_VALUES:
+        values = values[(np.arange(_SAMPLED_VALUES) * _GOLDEN_RATIO % 1 * values.size).astype(np.int64)]
+    return values.astype(np.float32) if np.isfinite(tensor).all() else np.full(values.size, np.nan, np.float32)
+
+
+def _class_statistics(spec: Spec, outputs: Tensors) -> Floats:
+    """A class that is capped or lowered loses its highest logit, and one that is made constant its deviation."""
+    if head := spec.head:
+        tables = [channels_of(outputs, level.scores, level, range(head.classes)) for level in head.levels]
+        logits = np.concatenate(tables, axis=1, dtype=np.float32)
+        if head.activation == "none":
+            logits = logits.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+            logits = np.log(logits / (1 - logits))
+    elif class_map := next((one for one in spec.maps if one.kind in ("classes", "mask")), None):
+        logits = class_map.planes(outputs[class_map.output]).reshape(class_map.channels, -1).astype(np.float32)
+    else:
+        return np.empty((_CLASS_STATISTICS, 0), np.float32)
+    deviations = logits.std(axis=1, dtype=np.float64)
+    # The added term keeps rounding from showing in a class that was never trained, and so is nearly constant.
+    return np.array([logits.max(axis=1), np.log(deviations + 0.1 * _spread(logits[:, ::7]))], np.float32)
