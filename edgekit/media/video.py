@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ TEXT_SUFFIXES = frozenset({".csv", ".json", ".labels", ".md", ".names", ".toml",
 
 _END_SLACK_SECONDS = 0.5  # some containers give only a duration, which is not exact
 _MICROSECONDS = 1e6
+_THREADED_PIXELS = 36_000_000  # four frames of 4K
 _QUIET_STREAMS = ("hevc", "mjpeg", "jpeg_pipe")  # no container shows their holes, and their decoders hide errors
 _BYTE_STREAMS = (*_QUIET_STREAMS, "h264", "m4v", "mpeg", "mpegvideo")  # a recording may start inside a frame
 _NO_RECORDINGS = ("_pipe", "image2", "tty", "bin", "hls", "dash", "concat", "sdp")  # pictures, text and playlists
@@ -77,11 +79,20 @@ class Video:
         self.shows_holes = shows_holes(self._container.format.name)  # without being decoded
 
     def __iter__(self) -> Generator[NDArray[Any], None, None]:
-        return (picture.to_bgr() for picture in self.pictures())
+        yield from map(Picture.to_bgr, self.pictures())
+
+    def limit_memory(self) -> None:
+        """Decode fewer large frames side by side, since each thread holds its own. Call it before reading."""
+        most = _THREADED_PIXELS // max(1, self._stream.codec_context.width * self._stream.codec_context.height)
+        if most < 2:
+            self._stream.thread_type = "SLICE"
+        elif most <= (os.cpu_count() or 1):
+            self._stream.thread_count = most
 
     def pictures(self) -> Generator[Picture, None, None]:
         """Every frame, with as little conversion as the Detector needs."""
-        return (decoded.shown(self.name, self._scaling) for decoded in self.decoded())
+        # Unlike a loop, `map` does not keep one frame while the next is made.
+        yield from map(partial(Decoded.shown, name=self.name, scaling=self._scaling), self.decoded())
 
     def decoded(self) -> Generator[Decoded, None, None]:
         for index, frame in enumerate(self._decode()):

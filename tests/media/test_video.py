@@ -25,6 +25,14 @@ def test_every_frame_comes_once_and_in_order(ramp, monkeypatch):
         assert numbers(video) == list(range(30))
 
 
+@pytest.mark.parametrize("pixels", [1, 2 * 48 * 64])
+def test_limiting_memory_loses_no_frame(ramp, monkeypatch, pixels):
+    monkeypatch.setattr("edgekit.media.video._THREADED_PIXELS", pixels)
+    with Video(ramp) as video:
+        video.limit_memory()
+        assert numbers(video) == list(range(30))
+
+
 def test_chosen_frames_are_exact(ramp):
     with Video(ramp) as video:
         assert numbers(video.frames_at([17, 3, 29, 99])) == [3, 17, 29]
