@@ -125,10 +125,12 @@ def _type_objection(node: ir.Node) -> tuple[str, str] | None:
         return f"TensorRT has no {lacking[0].name} tensors", "Use INT32, INT64 or FP32, and export again."
     if any(value.dtype == _Type.UINT8 and not value.is_graph_output() for value in node.outputs):
         return "it gives UINT8 inside the graph", "Cast a UINT8 input to float first, and use BOOL for masks."
+    rewritten = node.op_type in ("Pow", "Relu", "ReduceMax", "ReduceMin")
+    fix = f"{'Unless convert rewrites it, cast' if rewritten else 'Cast'} them to float, and export again."
     if node.op_type in _FLOAT_ONLY and any(dtype.is_integer() for dtype in taken):
-        return "it takes integers", "Cast them to float, and export again."
+        return "it takes integers", fix
     if node.op_type in _NO_BOOLEANS and _Type.BOOL in taken:
-        return "it takes booleans", "Cast them to float, and export again."
+        return "it takes booleans", fix
     return None
 
 

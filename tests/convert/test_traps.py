@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgekit import sample
 from edgekit.backends.cpu import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
@@ -17,7 +18,8 @@ from edgekit.compiler.passes.traps import PARSER_PASSES
 from edgekit.errors import EngineError
 from edgekit.runtime.cpu.preprocess import feed_of
 from tests.backends.running import engine_outputs
-from tests.convert.nets import FRAMES, assert_exact, detector, weights
+from tests.convert.nets import FRAMES, altered_sample, assert_exact, detector, weights
+from tests.support.cli import run_cli
 
 CONSTANTS = {
     **{f"int{value}": np.int64(value) for value in (2, 3, 30)},
@@ -123,6 +125,17 @@ def test_the_rest_is_listed(orin, case):
     assert len(find_blockers(network.model)) == 1
     with pytest.raises(EngineError, match="could not parse"):
         engine_outputs(network.model, feed_of(FRAMES[0], network.spec.inputs))
+
+
+def test_convert_makes_an_engine_of_such_a_model(orin, tmp_path):
+    nodes = """normal = GroupNormalization<num_groups=2>(before, gains, gains) power = Pow(normal, int2)
+        row = Gather(power, first) scattered = ScatterND<reduction="none">(power, origin, row)
+        small = Div(scattered, nine) after = Mean(before, before, small)"""
+    channels = onnx.load(sample.MODEL).graph.initializer[0].dims[0]
+    constants = CONSTANTS | {"gains": np.full(channels, 0.1), "origin": [[0]]}
+    source = altered_sample(tmp_path / "m.onnx", nodes, opset=21, **constants)
+    code, out, err = run_cli("convert", source, "-o", tmp_path / "b")
+    assert (code, "built model.onnx (FP16)" in out, "cannot take" in err) == (0, True, False), out + err
 
 
 def test_a_graph_with_none_of_these_is_left_as_it_is():

@@ -100,8 +100,18 @@ def expand_operators(network: Network) -> Network:
     typed.graph.value_info.extend(  # the inliner does not look at an initializer's own type
         onnx.helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in typed.graph.initializer
     )
+    for node in nested(typed.graph.node):
+        if (node.domain, node.op_type) in defined:
+            _write_defaults(node, opset)
     expanded = onnx.inliner.inline_selected_functions(typed, defined, inline_schema_functions=True)
     return simplify(replace(network, model=expanded))  # the definitions compute axes that TensorRT needs as constants
+
+
+def _write_defaults(node: onnx.NodeProto, opset: int) -> None:
+    """Before ONNX 1.24, the inliner loses an attribute that is left at its default."""
+    given, schema = {attribute.name for attribute in node.attribute}, onnx.defs.get_schema(node.op_type, opset)
+    defaults = (attribute.default_value for name, attribute in sorted(schema.attributes.items()) if name not in given)
+    node.attribute.extend(default for default in defaults if default.name)
 
 
 def _has_definition(schema: Any) -> bool:

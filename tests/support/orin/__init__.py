@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,7 @@ def orin(tmp_path_factory, monkeypatch):
     (folder / _DRIVER).symlink_to(driver)
     monkeypatch.setenv(state.FOLDER, str(folder))
     monkeypatch.setenv("EDGEKIT_CACHE", str(folder / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))  # a failed build keeps its log
     monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
     for path in (builds.ROOT, _HERE / "site", folder):
         monkeypatch.syspath_prepend(path)
