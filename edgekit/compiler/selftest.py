@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, permutations
 from typing import Any, Literal, NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -78,7 +79,7 @@ class SelfTestBuilder:
         cls, network: Network, real: Samples = (), kept: Samples = (), progress: Progress = silent
     ) -> "SelfTestBuilder":
         """With generated frames, which take only their average colour and contrast from `real`, and with `kept`."""
-        return cls(network.spec, [*_generated(network, real, progress), *kept])
+        return cls(network.spec, [*_generated(network, real, progress), *(_shrunk(network.spec, one) for one in kept)])
 
     def add(self, files: Sequence[str], arithmetic: Arithmetic, simulated: Network) -> None:
         """`simulated` computes on the CPU what these graph files do on a device. With no files it only sets limits."""
@@ -191,6 +192,17 @@ def _generated(network: Network, real: Samples, progress: Progress) -> list[Imag
     wide, tall = (round(0.8 * width), round(0.6 * height)), (round(0.6 * width), round(0.8 * height))
     starts = samples(generated_frame, [wide, wide, tall, tall] * (_STARTS // 4))
     return [*patterns, *search_frames(network, starts, progress)]
+
+
+def _shrunk(spec: Spec, images: Images) -> Images:
+    """A large frame is stored at the size at which the network sees it."""
+    if spec.tensors:
+        return images
+    sizes = [recipe.place(*frame.shape[1::-1])[2:] for frame, recipe in zip(images, spec.recipes, strict=True)]
+    return [
+        cv2.resize(frame, size) if size[0] < frame.shape[1] else frame
+        for frame, size in zip(images, sizes, strict=True)
+    ]
 
 
 def _limits(runs: Sequence[Run], spreads: dict[str, float]) -> list[Distances]:

@@ -55,29 +55,36 @@ class Distances:
 
 def spreads_of(summaries: Sequence[Summary]) -> dict[str, float]:
     """Each output's spread over all frames."""
-    return {name: _spread(np.stack([one.outputs[name] for one in summaries])) for name in summaries[0].outputs}
+    return {name: _spread([one.outputs[name] for one in summaries]) for name in summaries[0].outputs}
 
 
 def output_error(spec: Spec, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
     """The largest root-mean-square error of any output, as a share of that output's spread. NaN counts as infinite."""
     worst = 0.0
     for name in expected[0]:
-        ours, theirs = (np.stack([_in_fixed_order(spec, name, one[name]) for one in run]) for run in (expected, actual))
-        if not np.isfinite(theirs).all():
-            return np.inf
-        worst = max(worst, _rms(ours, theirs) / _spread(ours))
+        errors = [
+            _rms(_in_fixed_order(spec, name, ours[name]), _in_fixed_order(spec, name, theirs[name]))
+            for ours, theirs in zip(expected, actual, strict=True)
+        ]
+        error = float(np.sqrt(np.mean(np.square(errors))))
+        worst = max(worst, error if error == np.inf else error / _spread([outputs[name] for outputs in expected]))
     return worst
 
 
 def _rms(first: NDArray[Any], second: NDArray[Any]) -> float:
-    error = float(np.sqrt(np.mean(np.square(np.subtract(first, second, dtype=np.float64)))))
+    with np.errstate(invalid="ignore"):
+        error = float(np.sqrt(np.mean(np.square(np.subtract(first, second, dtype=np.float64)))))
     return error if np.isfinite(error) else np.inf
 
 
-def _spread(values: NDArray[Any]) -> float:
-    """A level that never fires is nearly constant, far below any threshold: rounding would dwarf its deviation."""
-    values = values.astype(np.float64)
-    return float(max(values.std(), 0.1 * np.abs(values).mean(), 1e-6))
+def _spread(frames: Sequence[NDArray[Any]]) -> float:
+    """The deviation over equally large arrays, which are taken one at a time to save memory.
+
+    A level that never fires is nearly constant, far below any threshold: rounding would dwarf its deviation.
+    """
+    doubles = (values.astype(np.float64) for values in frames)
+    means, variances, sizes = np.array([(one.mean(), one.var(), np.abs(one).mean()) for one in doubles]).T
+    return float(max(np.sqrt(variances.mean() + means.var()), 0.1 * sizes.mean(), 1e-6))
 
 
 def _in_fixed_order(spec: Spec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
@@ -111,4 +118,4 @@ def _class_statistics(spec: Spec, outputs: Tensors) -> Floats:
         return np.empty((_CLASS_STATISTICS, 0), np.float32)
     deviations = logits.std(axis=1, dtype=np.float64)
     # The added term keeps rounding from showing in a class that was never trained, and so is nearly constant.
-    return np.array([logits.max(axis=1), np.log(deviations + 0.1 * _spread(logits[:, ::7]))], np.float32)
+    return np.array([logits.max(axis=1), np.log(deviations + 0.1 * _spread(list(logits)))], np.float32)

@@ -83,7 +83,8 @@ def test_the_command_takes_the_levers_together(scenes, tmp_path):
     assert "engine" in out
     bundle = edgekit.bundle.Bundle.open(tmp_path / "b")
     assert bundle.manifest.spec.names == sample.NAMES[:2]
-    assert len(SelfTest.read(bundle).images) == 6
+    *generated, (kept,) = SelfTest.read(bundle).images
+    assert (len(generated), kept.shape) == (5, (180, 320, 3))
     together = detect(bundle)
     assert sum(map(len, together))
     check_same_detections(together, [detect(bundle, frame) for frame in SCENES])

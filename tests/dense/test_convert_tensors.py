@@ -72,7 +72,7 @@ def test_a_budget_out_of_reach_is_refused(folder):
 
 
 def test_the_commands_work_on_an_engine_or_say_why_not(folder):
-    assert "passed on cpu" in run_cli("verify", folder / "bundle", "--device", "cpu")[1]
+    assert "PASS: the outputs match" in run_cli("verify", folder / "bundle", "--device", "cpu")[1]
     assert "tokens: int64 [N, 6]" in run_cli("inspect", folder / "bundle")[1]
     assert (
         "edgekit.Engine"
