@@ -21,3 +21,8 @@ def peak_megabytes(command):
     child.returncode = os.waitstatus_to_exitcode(ended[1])
     assert child.returncode == 0
     return max(peak, ended[2].ru_maxrss * 1024) / 1e6
+
+
+def limit_for(model):
+    """The megabytes that converting this file may take."""
+    return 8 * model.stat().st_size / 1e6 + 500

@@ -1,13 +1,12 @@
 """What an INT8 conversion costs: it has to fit an Orin Nano."""
 
-import os
-import subprocess
 import sys
 
 import cv2
 import numpy as np
 
 from benchmarks.harness import Row
+from benchmarks.memory import limit_for, peak_megabytes
 from edgekit.bundle import Bundle
 from edgekit.media.images import find_images, read_image
 
@@ -20,12 +19,7 @@ edgekit.convert(sys.argv[1], sys.argv[2], "int8", sys.argv[3], build=False)
 
 
 def convert(model, output, frames):
-    """The peak memory in MB, of a process of its own."""
-    child = subprocess.Popen([sys.executable, "-c", _ON_TWO_CORES, model, output, frames])
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == 0
-    return usage.ru_maxrss / 1024
+    return peak_megabytes([sys.executable, "-c", _ON_TWO_CORES, model, output, frames])
 
 
 def test_time_and_memory(benchmark, record, data, tmp_path):
@@ -41,6 +35,6 @@ def test_time_and_memory(benchmark, record, data, tmp_path):
     assert Bundle.open(tmp_path / "first").manifest == Bundle.open(tmp_path / "again").manifest
     record(
         Row("INT8 convert, yolov8n, 128 images: time", benchmark.stats["max"], "s", limit=240),
-        Row("INT8 convert, yolov8n, 128 images: memory", memory, "MB", limit=2000),
+        Row("INT8 convert, yolov8n, 128 images: memory", memory, "MB", limit=limit_for(model)),
         Row("INT8 convert, yolov8n, 1,280 images: memory", memory_for_more, "MB", limit=1.1 * memory),
     )

@@ -30,8 +30,9 @@ class Converted:
 
 def convert(model: StrPath, output: StrPath, settings: Settings, progress: Progress = silent) -> Converted:
     with publishing(output) as draft:
-        bundle = write_bundle(draft, *_compile(model, settings, progress))
+        manifest, files = _compile(model, settings, progress)
         reclaim()  # TensorRT needs the memory next
+        bundle = write_bundle(draft, manifest, files)
         try:
             lines = build_if_possible(bundle, progress, settings.dla) if settings.build else []
         except EngineError as error:

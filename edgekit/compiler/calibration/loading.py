@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from edgekit.bundle import Scaling
 from edgekit.compiler.calibration.lazy import LazySamples
 from edgekit.compiler.calibration.selection import Thumbnail, pick_varied, thumbnail
+from edgekit.compiler.memory import reclaim
 from edgekit.compiler.spool import Spool
 from edgekit.errors import InputError
 from edgekit.media.depth import FlattenedError
@@ -146,29 +147,41 @@ def _paired(folder: Path, input_names: Sequence[str], census: Census) -> list[Fi
 
 
 def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Calibration:
-    census, interval = Census(), 1
-    thumbnails: dict[int, Thumbnail | None] = {}
+    census = Census()
+    picked = _pick(path, _video_thumbnails(path, progress, scaling, census), census)
+    reclaim()  # the first decoder's frames
+    # Seeking is slow and inexact, so the picked frames wait on disk.
+    spool, readers, sizes = Spool(), {}, []
     with Video(path, scaling) as video:
-        for index, frame in enumerate(video):
+        video.limit_memory()
+        # Unlike a loop, `map` lets go of each frame before the next one is decoded.
+        stored = map(lambda frame: (spool.add(frame), _size(frame)), video.frames_at(picked))  # noqa: C417
+        for index, (read, size) in zip(tracked(sorted(picked), "Picking frames", progress), stored, strict=True):
+            readers[index] = partial(_read_frame, read)
+            sizes.append(size)
+    names = [f"{path.name}, frame {index}" for index in picked]
+    return Calibration([readers[index] for index in picked], names, census, sizes)
+
+
+def _video_thumbnails(
+    path: Path, progress: Progress, scaling: Scaling | None, census: Census
+) -> dict[int, Thumbnail | None]:
+    thumbnails: dict[int, Thumbnail | None] = {}
+    interval = 1
+    with Video(path, scaling) as video:
+        video.limit_memory()
+        for picture in video.pictures():
+            index = census.found
             progress(_STAGE, index, max(video.frame_count, index + 1))
             census.found += 1
             if index % interval == 0:
-                thumbnails[index] = thumbnail([frame])
+                thumbnails[index] = thumbnail([picture.to_bgr()])
+            del picture  # before the next one is decoded
             if len(thumbnails) > MAX_EXAMINED:  # the header's length cannot be trusted, so thin out on the way
                 interval *= 2
                 thumbnails = {kept: small for kept, small in thumbnails.items() if kept % interval == 0}
     progress(_STAGE, census.found, census.found)
-    picked = _pick(path, thumbnails, census)
-    # Seeking is slow and inexact, so the picked frames wait on disk.
-    spool, readers, sizes = Spool(), {}, []
-    with Video(path, scaling) as video:
-        for index, frame in zip(
-            tracked(sorted(picked), "Picking frames", progress), video.frames_at(picked), strict=True
-        ):
-            readers[index] = partial(_read_frame, spool.add(frame))
-            sizes.append(_size(frame))
-    names = [f"{path.name}, frame {index}" for index in picked]
-    return Calibration([readers[index] for index in picked], names, census, sizes)
+    return thumbnails
 
 
 def _read_frame(read: Callable[[], NDArray[Any]]) -> Images:
