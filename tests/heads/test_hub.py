@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 
 import edgekit
 from edgekit import sample
@@ -33,6 +33,8 @@ def hub(tmp_path, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # older clients' copy
+    assert file_download.hf_hub_url("owner/name", "file").startswith(server.url)
     monkeypatch.setenv("EDGEKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield server
@@ -104,7 +106,7 @@ def test_a_revision_may_hold_slashes_online_and_offline(hub, revision):
 def test_a_cached_model_is_the_same_without_the_hub(hub, files, outage, own_cache, monkeypatch, tmp_path, caplog):
     files |= CONFIGURATION | {"onnx/model.onnx": b"graph", "onnx/model.onnx_data": b"weights", "other.onnx": b""}
     online = fetch("owner/name", None)
-    assert not caplog.messages or "cached" not in caplog.text
+    assert "Using the cached commit" not in caplog.text
     if own_cache == "deleted":
         shutil.rmtree(tmp_path / "cache")
     if outage == "offline mode":

@@ -207,6 +207,18 @@ def test_after_ctrl_c_at_any_point_any_thread_can_call_and_close(bundles, backen
     assert reached > 0.8 * len(points)
 
 
+def test_ctrl_c_leaves_the_gpu_no_work_that_a_later_call_would_not_wait_for(bundles):
+    detector = new_runner("emulated", Detector, bundles[Detector])
+    pipeline = detector._model.loaded.pipeline
+    detector(FRAMES[0]), detector(FRAMES[0])
+    points = points_of(lambda: detector.submit(FRAMES[0]))
+    for point in spread(points, 120):
+        pipeline._land_all()
+        with suppress(KeyboardInterrupt), Trace(point, ctrl_c):
+            detector.submit(FRAMES[0])
+        assert any(pipeline._flights) or not pipeline._gpu._queue, point
+
+
 @both_pipelines
 @some_or_all
 @pytest.mark.parametrize("second", ["close", "ctrl-c"])
