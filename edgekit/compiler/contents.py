@@ -8,10 +8,12 @@ import onnx
 from edgekit.backends.plugins import BUILT_IN
 from edgekit.bundle import Graph, Precision
 from edgekit.compiler import fusion
+from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest import Arithmetic, SelfTestBuilder
 from edgekit.compiler.source.reading import BUNDLE_PRODUCER
 from edgekit.compiler.spool import SpooledFiles
+from edgekit.compiler.weights import weight_bytes
 from edgekit.runtime.selftest import SELF_TEST_FILE
 
 FIRST_GRAPH = "model.onnx"
@@ -68,6 +70,7 @@ class Contents:
 
     def _store(self, graph: Graph, model: onnx.ModelProto) -> None:
         self.graphs.append(graph if self.graphs else replace(graph, file=FIRST_GRAPH))
+        reclaim(weight_bytes(model))
         marked = onnx.ModelProto()
         marked.CopyFrom(model)
         marked.producer_name = BUNDLE_PRODUCER

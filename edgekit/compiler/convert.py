@@ -73,7 +73,7 @@ def _compile(model: StrPath, settings: Settings, progress: Progress) -> tuple[Ma
     if quantized:
         forms.add_int8(quantized)
     if not prequantized:
-        forms.add_float(passes.for_gpu(rewriter), None if quantized else passes.for_cpu(rewriter))
+        forms.add_float(passes.for_gpu(rewriter), None if quantized else lambda: passes.for_cpu(rewriter))
     if quantized and settings.dla is not None and not prequantized:
         forms.add_dla(network, settings.max_drop, settings.conf)
 

@@ -1,6 +1,7 @@
 """The graphs that a bundle of each precision holds, in the order in which a GPU tries them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,9 +38,11 @@ class Forms:
         self.report |= {"int8": quantized.report, "int8_rows": quantized.rows}
         self.notes += quantized.notes
 
-    def add_float(self, on_gpu: Network, on_cpu: Network | None) -> None:
+    def add_float(self, on_gpu: Network, make_for_cpu: Callable[[], Network] | None) -> None:
+        """The CPU's graph is made after the FP16 one, which needs the most memory."""
         if self.precision != "fp32":
             self._add_half("fp16", on_gpu, "fp16")
+        on_cpu = make_for_cpu() if make_for_cpu else None
         self.contents.add("fp32", "fp32", on_gpu, cpu=on_cpu is on_gpu)
         if on_cpu and on_cpu is not on_gpu:
             self.contents.add("cpu", "fp32", on_cpu, gpu=False, cpu=True)

@@ -1,6 +1,5 @@
 """What keeps a conversion's memory low must not change its results. The figures are in benchmarks/."""
 
-import gc
 import tempfile
 import weakref
 
@@ -15,11 +14,13 @@ from edgekit.backends.cpu import Session
 from edgekit.compiler import graphs
 from edgekit.compiler.calibration import load_calibration, loading
 from edgekit.compiler.calibration.lazy import joined, mapped
+from edgekit.compiler.half.ranges import measure_peaks
 from edgekit.compiler.int8 import fitting, rounding
 from edgekit.compiler.spool import SpooledFiles
 from edgekit.compiler.weights import put_back, weights_of, without_weights
 from edgekit.errors import InputError
-from tests.int8.graphs import fitted, network
+from edgekit.progress import silent
+from tests.int8.graphs import SIDE, fitted, network
 
 
 @pytest.fixture
@@ -62,6 +63,11 @@ def test_renaming_a_shared_weight_leaves_the_source_alone(model):
     np.testing.assert_array_equal(output_of(finished), output_of(model))
 
 
+def test_the_range_of_an_output_that_nothing_reads_is_measured():
+    source = network("y, mean = LayerNormalization<axis=3>(x, w)", w=(SIDE,))
+    assert set(measure_peaks(source, (), silent)) == {"x", "y", "mean"}
+
+
 def test_int8_weights_do_not_depend_on_how_the_work_is_divided(monkeypatch):
     source = network(
         "a = Conv<pads=[1,1,1,1]>(x, w0) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w1) y = Conv(c, w2)",
@@ -90,8 +96,6 @@ def test_a_conversion_holds_few_frames_and_sessions_at_once(tmp_path, monkeypatc
     alive, most = {"frames": [], "sessions": []}, {}
 
     def watch(kind, one):
-        if kind == "sessions":
-            gc.collect(1)
         alive[kind] = [*(other for other in alive[kind] if other() is not None), weakref.ref(one)]
         most[kind] = max(most.get(kind, 0), len(alive[kind]))
         return one

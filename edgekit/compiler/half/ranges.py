@@ -19,10 +19,12 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
     model = graphs.edit(network.model)
     graph = model.graph
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    names = [str(value.name) for value in values if value.dtype == ir.DataType.FLOAT]
+    graph.outputs.clear()
+    graph.outputs.extend(value for value in values if value.dtype == ir.DataType.FLOAT)
+    names = [str(value.name) for value in graph.outputs]
     if not names:
         return {}
-    session = open_session(_with_extremes(graphs.finish(model), names).SerializeToString())
+    session = open_session(_with_extremes(graphs.finish(model)).SerializeToString())
 
     inputs = len(network.spec.recipes)
     covered_and_dazzled = [[np.full((64, 64, 3), level, np.uint8)] * inputs for level in (0, 255)]
@@ -35,11 +37,11 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
     return dict(zip(names, peaks.tolist(), strict=True))
 
 
-def _with_extremes(model: onnx.ModelProto, names: list[str]) -> onnx.ModelProto:
-    """The model, changed to give only each tensor's largest and smallest value."""
+def _with_extremes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, changed to give only each output's largest and smallest value."""
     nodes = [
-        onnx.helper.make_node(reduction, [name], [f"{name}:{reduction}"], keepdims=0)
-        for name in names
+        onnx.helper.make_node(reduction, [output.name], [f"{output.name}:{reduction}"], keepdims=0)
+        for output in model.graph.output
         for reduction in ("ReduceMax", "ReduceMin")
     ]
     # ONNX Runtime starts from the last of such nodes. In this order it frees each tensor before it makes the next.

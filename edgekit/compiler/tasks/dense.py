@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.bundle import Map, Origin, Recipe, Spec
+from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads import Recognised
 from edgekit.compiler.heads.cutting import cut_at
 from edgekit.compiler.heads.probing import probe, with_working_batch
@@ -46,7 +47,7 @@ def describe_maps(source: Source, samples: Samples, settings: Settings) -> Recog
     maps = [_shaped(name, tail, recipes[0]) for name in kinds]
     model = cut_at(tail.model, tail.model.graph.node, {name: tail.values[name].shape for name in kinds})
     network = Network(with_working_batch(model, tail), Spec(recipes, None, ()))
-    runs = [network.run(images) for images in (*samples[:_FRAMES_PROBED], *generated_samples(len(recipes)))]
+    runs = [network.run(images) for images in joined(samples[:_FRAMES_PROBED], generated_samples(len(recipes)))]
     try:
         maps = [
             _of_kind(one, kinds[one.output], np.stack([one.planes(run[one.output]) for run in runs]), recipes[0])
