@@ -79,8 +79,8 @@ def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(
     nodes = "large = Mul(before, gain) low = Neg(large) top = Max(large, low) back = Div(top, gain) sign = Sign(before)"
     source = altered_sample(tmp_path / "m.onnx", f"{nodes} after = Mul(back, sign)", gain=60000.0)
     options = "--precision", "int8", "--calib", sample.save_scenes(tmp_path / "frames", count=12), "--max-drop", 10
-    _, out, err = run_cli("convert", source, "-o", tmp_path / "b", *options)
-    assert "built int8-fp32.onnx (INT8)" in out, err
+    code, out, err = run_cli("convert", source, "-o", tmp_path / "b", *options)
+    assert (code, "built int8-fp32.onnx (INT8)" in out, "is a fallback" in err) == (1, True, True), err
     weak = orin.noted("build")[1]
     assert {"FP16", "INT8"} < set(weak["flags"])
     assert 4 <= len(weak["fp32"]) < 10
