@@ -47,9 +47,11 @@ def test_a_fallback_is_told_at_each_load_until_a_build_recovers_the_first_varian
         said = said_at_load(bundle, caplog)
         assert re.search(r"is a fallback: it runs model\.onnx \(FP32\).*edgekit build", said)
         assert "fp16.onnx failed to build: the process was killed, most likely for lack of memory" in said
+    assert [run_cli("verify", bundle.path, *options).code for options in ([], ["--allow-fallback"])] == [1, 0]
 
     orin.set(faults={})
     assert run_cli("build", bundle.path).code == 0
+    assert run_cli("verify", bundle.path).code == 0
     assert (record_of(bundle).graph.file, said_at_load(bundle, caplog)) == ("fp16.onnx", "")
 
 

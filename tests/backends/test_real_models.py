@@ -8,7 +8,7 @@ from edgekit.media.images import find_images, read_image
 from tests.support.cli import run_cli
 from tests.support.converted import few_frames, int8_bundle
 
-PHOTOGRAPHS = 6
+PHOTOGRAPHS = 12
 
 
 def assert_runs_as_on_the_cpu(bundle, data, precision, least_agreement):
