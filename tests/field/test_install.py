@@ -1,15 +1,14 @@
 """Installing as a user does. These need the package index, and run by `make test-install`."""
 
-import json
 import os
+import re
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
-from packaging.requirements import Requirement
 
 from tests.conftest import ROOT
+from tests.field.test_requirements import requirements
 
 pytestmark = pytest.mark.install
 
@@ -52,23 +51,30 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url_and_its_bundle_needs_no_e
     run(python, "-c", NO_COMPILER, "from-wheel/runway-debris.edgekit", cwd=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("python", "glibc", "cupy"), [("3.10", 35, "cupy-cuda12x"), ("3.12", 39, "cupy-cuda13x")], ids=["6", "7.2"]
-)
-def test_the_requirements_resolve_to_wheels_for_each_jetpack(tmp_path, python, glibc, cupy):
-    jetson = {"platform_release": "5.15.148-tegra", "platform_machine": "aarch64", "python_version": python}
-    requirements = map(Requirement, metadata.requires("edgekit"))
-    needed = [
-        f"{one.name}{one.specifier}"
-        for one in requirements
-        if not one.marker or one.marker.evaluate(jetson | {"extra": "convert"})
-    ]
-    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
-    options = ["--python-version", python, "--only-binary=:all:", *(f"--platform={one}_aarch64" for one in platforms)]
-    options += ["--dry-run", "--ignore-installed", "--target", "nowhere", "--report", "report.json"]
-    run(sys.executable, "-m", "pip", "install", *options, *needed, cwd=tmp_path)
+def resolve(folder, python, glibc, *arguments):
+    """Versions by name. Unlike pip, uv judges markers by the machine that it resolves for, whose kernel has no name."""
+    target = ["--python-version", python, "--python-platform", f"aarch64-manylinux_2_{glibc}", "--only-binary", ":all:"]
+    pins = run(sys.executable, "-m", "uv", "pip", "compile", "--quiet", *target, *arguments, cwd=folder)
+    return dict(re.findall(r"^(\S+)==(\S+)", pins, re.MULTILINE))
 
-    chosen = [one["metadata"] for one in json.loads((tmp_path / "report.json").read_text("utf-8"))["install"]]
-    versions = {one["name"].lower(): one["version"] for one in chosen}
-    assert (versions["numpy"][:4], versions[cupy][:3]) == ("1.26", "13.")
-    assert not [name for name in versions if name.startswith(("opencv", "tensorrt", "torch", "nvidia"))]
+
+@pytest.mark.parametrize("on_the_board", [True, False], ids=["on the board", "built elsewhere"])
+@pytest.mark.parametrize(
+    ("extra", "kernel", "python", "glibc", "cupy"),
+    [
+        ("jetpack6", "5.15.148-tegra", "3.10", 35, "cupy-cuda12x"),
+        ("jetpack7", "6.8.12-tegra", "3.12", 39, "cupy-cuda13x"),
+    ],
+)
+def test_the_requirements_resolve_to_wheels_for_each_jetpack(
+    tmp_path, extra, kernel, python, glibc, cupy, on_the_board
+):
+    if on_the_board:
+        needed = requirements("aarch64", kernel, python, "convert", "scene")
+        (tmp_path / "needed.txt").write_text("".join(f"{name}{versions}\n" for name, versions in needed.items()))
+        versions = resolve(tmp_path, python, glibc, "needed.txt")
+    else:
+        extras = [f"--extra={name}" for name in (extra, "convert", "scene")]
+        versions = resolve(tmp_path, python, glibc, ROOT / "pyproject.toml", *extras)
+    assert (versions["numpy"][:4], versions.pop(cupy)[:3]) == ("1.26", "13.")
+    assert not [name for name in versions if name.startswith(("opencv", "cupy", "tensorrt", "torch", "nvidia"))]
