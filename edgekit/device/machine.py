@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgekit.device.jetson import is_jetson as is_jetson
+from edgekit.device.jetson import is_jetson
 from edgekit.errors import EngineError
 
 _STUB_LIBRARY, _NO_DEVICE, _NOT_INITIALIZED = 34, 100, 3

@@ -24,6 +24,7 @@ def examine(facts: Facts) -> list[Finding]:
     return [
         Finding("edgekit", f"{facts.edgekit}, Python {facts.python}"),
         *(_board(facts.jetson) if facts.jetson else ()),
+        *_gstreamer(facts),
         _gpu(facts),
         _tensorrt(facts),
         *([_cupy(facts)] if "cupy" in facts.libraries else ()),
@@ -66,6 +67,14 @@ def _power_mode(jetson: Jetson) -> Finding:
         fix = f"{fastest.command}  # let it reboot if it asks; after each boot: sudo jetson_clocks"
         return Finding("Power mode", f"{text}; {fastest.name} is faster", "advice", fix)
     return Finding("Power mode", text)
+
+
+def _gstreamer(facts: Facts) -> Iterator[Finding]:
+    if facts.has_gstreamer:
+        yield Finding("GStreamer", "its Python bindings (gi) load")
+    elif facts.has_gstreamer is not None:
+        text = "its Python bindings (gi) do not load, so video is decoded on the CPU and CSI cameras do not work"
+        yield Finding("GStreamer", text, "advice", "sudo apt install python3-gi gir1.2-gstreamer-1.0")
 
 
 def _gpu(facts: Facts) -> Finding:

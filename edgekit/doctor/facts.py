@@ -24,6 +24,7 @@ class Facts:
     libraries: dict[str, Library]
     free_memory: int | None
     has_plugins: bool
+    has_gstreamer: bool | None  # its Python bindings; None where they were not tried
 
 
 def gather() -> Facts:
@@ -31,14 +32,22 @@ def gather() -> Facts:
         gpu, gpu_error = find_gpu(), None
     except EngineError as error:
         gpu, gpu_error = None, str(error)
+    jetson, libraries = find_jetson(), probe_libraries(with_gpu=gpu is not None)
     return Facts(
         metadata.version("edgekit"),
         f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "include-system-site-packages = false" in read(Path(sys.prefix, "pyvenv.cfg")),
-        find_jetson(),
+        jetson,
         gpu,
         gpu_error,
-        probe_libraries(with_gpu=gpu is not None),
+        libraries,
         available_memory(),
         builtin_library() is not None,
+        _has_gstreamer() if jetson and not libraries["numpy"].error else None,
     )
+
+
+def _has_gstreamer() -> bool:
+    from edgekit.video.decoders.process import has_gstreamer  # which imports NumPy
+
+    return has_gstreamer()

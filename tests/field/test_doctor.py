@@ -6,7 +6,7 @@ import pytest
 
 from edgekit.device import GpuModel
 from edgekit.device.jetson import find_jetson
-from edgekit.doctor import probes
+from edgekit.doctor import facts, probes
 from edgekit.doctor.checks import examine
 from edgekit.doctor.facts import Facts
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
@@ -15,6 +15,7 @@ from edgekit.errors import EngineError
 from edgekit.layers.functions import LAYERS
 from edgekit.runtime.cuda.gpu import Gpu
 from edgekit.runtime.loading import verify
+from edgekit.video.decoders import process
 from tests.field.jetson_trees import NANO_MODES, NANO_SUPER_MODES, jetson_tree
 from tests.support.cli import run_cli
 
@@ -29,6 +30,7 @@ JETPACK_6 = {
 NO_TENSORRT = Library(
     "tensorrt", error="edgekit.errors.EngineError: TensorRT is not installed for this Python. Run it."
 )
+CORES_OFF = Library("onnxruntime", error="edgekit.OfflineCoresError: It crashes. Run `sudo nvpmodel -m 0`.")
 NO_DLA_COMPILER = Library(
     "tensorrt", error="TensorRT is installed but does not load: libnvdla_compiler.so: cannot open"
 )
@@ -37,10 +39,10 @@ NO_DLA_COMPILER = Library(
 def complaints(root, tree=None, libraries=None, **changes):
     found = {name: Library(name, version, f"/usr/lib/python3.10/{name}") for name, version in JETPACK_6.items()}
     jetson, orin = find_jetson(jetson_tree(root, **tree or {})), GpuModel("Orin", 87, 16, True)
-    facts = Facts("0.1.0", "3.10.12", False, jetson, orin, None, found | (libraries or {}), 6 << 30, True)
+    sound = Facts("0.1.0", "3.10.12", False, jetson, orin, None, found | (libraries or {}), 6 << 30, True, True)
     return {
         one.topic: f"{one.status}: {one.text} -> {one.fix}"
-        for one in examine(replace(facts, **changes))
+        for one in examine(replace(sound, **changes))
         if one.status != "ok"
     }
 
@@ -79,6 +81,8 @@ def test_a_sound_jetson_gets_no_complaint(tmp_path, tree):
         ({"libraries": {"tensorrt": NO_TENSORRT}}, "TensorRT", "-> sudo apt install nvidia-jetpack"),
         ({"libraries": {"tensorrt": NO_DLA_COMPILER}}, "TensorRT", "-> sudo apt install nvidia-l4t-dla-compiler"),
         ({"gpu": None, "gpu_error": "no driver"}, "GPU", "usermod -aG video"),
+        ({"has_gstreamer": False}, "GStreamer", "-> sudo apt install python3-gi"),
+        ({"libraries": {"onnxruntime": CORES_OFF}}, "ONNX Runtime", "advice: It crashes -> Run `sudo nvpmodel -m 0`"),
         ({"free_memory": 1 << 30}, "Free memory", "1.0 GiB"),
         ({"has_plugins": False}, "Plugin library", "nvidia-jetpack-dev"),
     ],
@@ -92,6 +96,21 @@ def test_each_known_trouble_comes_with_its_fix(tmp_path, trouble, topic, said):
 def test_a_library_that_crashes_on_import_is_reported(monkeypatch):
     monkeypatch.setattr(probes, "_SCRIPTS", {"cv2": "import os; os.abort()"})
     assert probes.probe_libraries(with_gpu=False)["cv2"].error == "it crashed with signal 6"
+
+
+@pytest.mark.parametrize(
+    ("gi", "status"),
+    [("def require_version(*_): pass", "ok"), ("def require_version(*_): raise ValueError", "advice")],
+    ids=["whole", "with no Gst"],
+)
+def test_gstreamers_bindings_are_tried_on_a_jetson(tmp_path, monkeypatch, gi, status):
+    (tmp_path / "gi.py").write_text(gi)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(process, "has_gstreamer", process.has_gstreamer.__wrapped__)
+    monkeypatch.setattr(facts, "find_jetson", lambda: find_jetson(jetson_tree(tmp_path)))
+    monkeypatch.setattr(facts, "probe_libraries", lambda with_gpu: {name: Library(name) for name in JETPACK_6})
+    assert [one.status for one in examine(facts.gather()) if one.topic == "GStreamer"] == [status]
 
 
 def test_the_full_check_tries_each_precision_and_writes_one_report(tmp_path, monkeypatch):

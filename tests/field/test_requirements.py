@@ -45,6 +45,11 @@ def test_a_jetson_or_its_image_gets_numpy_1_one_cupy_and_no_opencv(kernel, pytho
     assert [name for name in needed if name.startswith(("cupy", "opencv"))] == [cupy]
 
 
+def test_the_onnx_runtime_that_works_with_cores_off_is_allowed_on_jetpack_6_and_required_on_7():
+    assert "1.18.1" in requirements("aarch64", "5.15.148-tegra", "3.10", "jetpack6")["onnxruntime"]
+    assert "1.26.0" not in requirements("aarch64", "6.8.12-tegra", "3.12", "jetpack7")["onnxruntime"]
+
+
 @pytest.mark.parametrize(
     "machine",
     [
