@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON310 ?= python3.10
 RESULTS ?= results
+ORIN ?= $(VENV)-aarch64
 # On a Jetson, the extra for its JetPack, whose TensorRT and OpenCV are system packages.
 JETPACK := $(shell $(PYTHON) -c "from edgekit.device.jetson import find_jetson as f; j = f(); print(j.extra if j else '')")
 VENV_FLAGS := $(if $(JETPACK),--system-site-packages)
@@ -18,7 +19,7 @@ SYSTEM_PACKAGES := python3-gi gir1.2-gst-rtsp-server-1.0 gstreamer1.0-plugins-ba
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,$(if $(filter true,$(CI)),sudo --non-interactive env))
 APT := $(AS_ROOT) DEBIAN_FRONTEND=noninteractive apt-get --yes -qq --option Dpkg::Options::=--force-unsafe-io
 
-.PHONY: system-packages demo test test-install test-jetpack6 lint accuracy bench gpu-check gpu-sanitize
+.PHONY: system-packages demo test test-install test-jetpack6 test-aarch64 lint accuracy bench gpu-check gpu-sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/edgekit demo
@@ -32,6 +33,15 @@ test-install: $(VENV)/.development
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
 	$(VENV)-jetpack6/bin/python -m pytest tests/runtime tests/bundle tests/cuda tests/backends
+
+# The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs
+# at this machine's speed.
+test-aarch64: $(VENV)/.development $(ORIN)/.made
+	rm -rf $(ORIN)/dist
+	$(BIN)/python -m build --outdir $(ORIN)/dist . >/dev/null
+	$(BIN)/python -m uv pip install --quiet --python $(ORIN)/python --reinstall-package edgekit \
+		"$$(echo $(ORIN)/dist/*.whl)[jetpack6,convert]" hypothesis psutil pytest
+	$(ONE_THREAD) EDGEKIT_ORIN=$(ORIN) $(BIN)/python -m pytest tests/aarch64 -m aarch64 --numprocesses 2 --maxschedchunk 1
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -55,12 +65,23 @@ gpu-sanitize:
 		compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_PYTHON) -m pytest -m gpu $(KERNEL_TESTS) || exit; \
 	done
 
-# Only as root or in CI, and only with apt. Without these packages the camera tests are skipped, or in CI fail.
-system-packages:
-	@if [ -n "$(AS_ROOT)" ] && command -v apt-get >/dev/null && ! dpkg --status $(SYSTEM_PACKAGES) >/dev/null 2>&1; then \
-		echo "Installing $(SYSTEM_PACKAGES)"; \
-		$(APT) update; $(APT) install --no-install-recommends --no-upgrade $(SYSTEM_PACKAGES) >/dev/null || true; \
+# Only as root or in CI, and only with apt.
+define apt_install
+	@if [ -n "$(AS_ROOT)" ] && command -v apt-get >/dev/null && ! dpkg --status $(1) >/dev/null 2>&1; then \
+		echo "Installing $(1)"; \
+		$(APT) update; $(APT) install --no-install-recommends --no-upgrade $(1) >/dev/null || true; \
 	fi
+endef
+
+# Without these the camera tests are skipped, or in CI fail.
+system-packages:
+	$(call apt_install,$(SYSTEM_PACKAGES))
+
+$(ORIN)/.made: tests/aarch64/setup.sh pyproject.toml | $(VENV)/.development
+	$(call apt_install,g++-aarch64-linux-gnu)
+	rm -rf $(ORIN)/usr
+	PYTHON=$(BIN)/python $< $(ORIN)
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
