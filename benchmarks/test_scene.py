@@ -106,7 +106,7 @@ def test_dropping_fragments_loses_no_objects(record, detector, data, monkeypatch
         scale, labels = 1920 / max(image.size), image.labels[~image.labels.crowd]
         found = detector(cv2.resize(read_labelled_image(image), None, fx=scale, fy=scale), tile=True)
         with monkeypatch.context() as patch:
-            patch.setattr(tiling, "_fragments", lambda *_: [])
+            patch.setattr(tiling, "fragments", lambda *_: [])
             unfiltered = merge(*calls.pop())
         if len(labels.xyxy):
             truth = labels.xyxy * scale, np.array([model_id[one] for one in labels.class_id])

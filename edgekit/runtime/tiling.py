@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from edgekit.runtime.cpu.decode import Floats, Indices
 from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.cpu.rotated import rotated_iou
 from edgekit.runtime.detections import Detections
-from edgekit.runtime.fragments import lies_on
+from edgekit.runtime.fragments import Views, fragments
 from edgekit.runtime.options import Options
 from edgekit.runtime.pieces import join_shapes
 from edgekit.runtime.pipeline import Region
@@ -98,7 +97,8 @@ def merge(parts: Sequence[Detections], regions: Sequence[Region], options: Optio
     merged = found[objects]
     merged.xyxy, merged.confidence = xyxy[objects], confidence[objects]
     join_shapes(merged, found, np.where(pieces, leader, -1), objects)
-    kept = np.delete(np.arange(len(objects)), _fragments(merged, owner[touching], cut[objects], owner, region, match))
+    views = Views(regions, owner, region, cut[objects])
+    kept = np.delete(np.arange(len(objects)), fragments(merged, views, owner[touching], match))
     merged.truncated |= len(kept) > options.max_det
     return merged[kept[np.argsort(-merged.confidence[kept], kind="stable")[: options.max_det]]]
 
@@ -169,23 +169,3 @@ def _leaders(order: Indices, region: Indices, cut: NDArray[np.bool_], first: Ind
             for row in theirs.values():
                 leader[row] = better
     return np.array(leader, np.int64)
-
-
-def _fragments(
-    objects: Detections, touching: Indices, cut: NDArray[np.bool_], owner: Indices, region: Indices, match: float
-) -> Indices:
-    """The objects that no region saw whole, and that lie on a more confident one which more regions found.
-
-    `owner` and `region` say which object each region's boxes went to. Where every tile of the smaller object has
-    a box for the larger one too, the network has told them apart.
-    """
-    part, whole = np.hstack([touching, touching[::-1]])
-    weaker = cut[part] & (objects.confidence[part] < objects.confidence[whole])
-    part, whole = np.divmod(np.unique(part[weaker] * len(objects) + whole[weaker]), len(objects))
-    inside = lies_on(objects, part, whole, match)
-    seen_in = defaultdict(set)
-    for one, place in zip(owner.tolist(), region.tolist(), strict=True):
-        seen_in[one].add(place)
-    pairs = zip(part[inside].tolist(), whole[inside].tolist(), strict=True)
-    views = ((one, seen_in[one], seen_in[other]) for one, other in pairs)
-    return np.array([one for one, ours, theirs in views if len(ours) < len(theirs) and ours - theirs], np.int64)

@@ -105,14 +105,49 @@ def test_an_object_in_front_of_a_large_one_stays(left, right):
     assert len(merged(boxes(LARGE, confidence=0.9), left, right)) == 2
 
 
+BANNER = regions(1600, 640, 640, RECIPE)  # three tiles, with seams at 480, 640, 960 and 1120
+TRAIN, DOOR = (100, 20, 1500, 620), (700, 200, 900, 400)
+
+
+def with_train(box, confidence, seen_by=(2,), train_seen_by=(0, 1, 2, 3)):
+    """The count of objects, where these regions find `box` and those a train, each as far as it sees."""
+    parts = [[boxes()] for _ in BANNER]
+    for shape, level, places in ((TRAIN, 0.9, train_seen_by), (box, confidence, seen_by)):
+        for place in places:
+            x, y, width, height = BANNER[place]
+            parts[place].append(boxes(np.clip(shape, (x, y) * 2, (x + width, y + height) * 2), confidence=level))
+    return len(merge([edgekit.Detections.concatenate(one) for one in parts], BANNER, Options(), 640))
+
+
+@pytest.mark.parametrize(("box", "confidence"), [(DOOR, 0.4), ((900, 200, 1120, 400), 0.8)], ids=["weak", "cut"])
+def test_a_part_that_only_one_tile_adds_to_its_object_is_dropped(box, confidence):
+    assert with_train(box, confidence) == 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"confidence": 0.5}, id="it is confident"),
+        pytest.param({"box": (700, 200, 760, 280)}, id="it is too small for the whole frame"),
+        pytest.param({"box": (600, 200, 800, 400), "seen_by": (1, 2)}, id="two tiles find it"),
+        pytest.param({"seen_by": (0,)}, id="the whole frame finds it"),
+        pytest.param({"box": (500, 30, 900, 610)}, id="it may be a neighbour"),
+        pytest.param({"train_seen_by": (1, 2, 3)}, id="the whole frame misses the train"),
+        pytest.param({"train_seen_by": (0, 2)}, id="only one tile finds the train"),
+    ],
+)
+def test_a_box_on_a_large_object_stays_unless_all_speaks_against_it(changes):
+    assert with_train(**{"box": DOOR, "confidence": 0.4} | changes) == 2
+
+
 def test_a_piece_does_not_join_two_whole_objects():
     found = merged(boxes((85, 10, 175, 30)), boxes((85, 10, 100, 30)), boxes((85, 10, 110, 30), confidence=0.9))
     assert sorted(found.xyxy[:, 2]) == [110, 175]
 
 
 @pytest.mark.slow
-def test_one_large_object_in_a_photograph_gives_one_confident_box(data):
-    with edgekit.Detector(data / "models/yolov8n.onnx", conf=0.5, device="cpu") as detector:
+def test_one_large_object_in_a_photograph_gives_one_box(data):
+    with edgekit.Detector(data / "models/yolov8n.onnx", device="cpu") as detector:
         for name, label in {"000000368038.jpg": "train", "000000423971.jpg": "toilet"}.items():
             photo = cv2.imread(str(data / "coco/val" / name))
             assert detector(cv2.resize(photo, None, fx=3, fy=3), classes=label, tile=True).labels == [label]
