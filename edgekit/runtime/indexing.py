@@ -1,5 +1,8 @@
 """Selecting rows of a result."""
 
+import sys
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +31,15 @@ class LabelList(list[str]):
     __slots__ = ()
     __hash__ = None
 
+    def __init__(self, labels: Iterable[str] = ()) -> None:
+        super().__init__(labels)
+        if representer := getattr(sys.modules.get("yaml"), "representer", None):
+            _dump_as_list(representer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a plain list, which a program without edgekit can load."""
+        return list, (list(self),)
+
     def __eq__(self, other: object) -> Any:
         if isinstance(other, str):
             return np.array([label == other for label in self], bool)
@@ -39,4 +51,12 @@ class LabelList(list[str]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int | np.integer) and not isinstance(index, bool):
             return super().__getitem__(index)
-        return LabelList(map(super().__getitem__, selected_rows(len(self), index).tolist()))
+        labels = LabelList(map(super().__getitem__, selected_rows(len(self), index).tolist()))
+        return labels[0] if getattr(index, "ndim", None) == 0 else labels
+
+
+@cache
+def _dump_as_list(representer: Any) -> None:
+    """PyYAML goes by an object's exact type: `safe_dump` would refuse a LabelList, and `dump` would tag it."""
+    for kind in (representer.SafeRepresenter, representer.Representer):
+        kind.add_multi_representer(LabelList, kind.represent_list)

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,7 +38,14 @@ def test_labels_still_serve_as_a_list():
     assert (str(labels), json.dumps(labels), ", ".join(labels)) == (str(plain), json.dumps(plain), ", ".join(plain))
     assert (labels.count("car"), labels.index("person"), "car" in labels, "bus" in labels) == (2, 1, True, False)
     assert (bool(labels), bool(detections().labels), labels[-1], labels[np.int64(1)]) == (True, False, "car", "person")
-    assert pickle.loads(pickle.dumps(labels)) == labels[::-1] == plain
+    assert (labels[::-1], labels[np.array(1)]) == (plain, "person")
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, yaml.dump, pickle.dumps])
+def test_labels_are_saved_as_a_plain_list(dump):
+    saved = dump({"labels": detections(1, 0).labels})
+    loaded = (pickle.loads if dump is pickle.dumps else yaml.safe_load)(saved)["labels"]
+    assert (type(loaded), loaded) == (list, ["car", "person"])
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
