@@ -44,7 +44,7 @@ def dataset_settings(path: Path) -> dict[str, Any] | None:
         return None
     try:
         content = _parse_yaml(read_text(path))
-    except (ValueError, RecursionError):
+    except (InputError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) and ("names" in content or "class_names" in content) else None
 

@@ -261,3 +261,51 @@ def test_of_several_datasets_yaml_files_the_one_that_names_the_images_is_read(tm
     assert yolo(images, "1 0.5 0.5 0.2 0.5").names == (None if beside else {0: "car", 1: "bus"})
     (folder / "mine.yaml").write_text(f"path: {root}\nval: [images/val]\nnames: [cat, dog]")
     assert read_yolo(images).names == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "content"),
+    [
+        ("obj.names", "coco.names", b"person\nbicycle\ndog"),
+        ("classes.txt", "predefined_classes.txt", b"dog\nperson\ncat"),
+        ("classes.txt", "data.yaml", b"names: [Cat, Dog]"),
+        ("classes.txt", "chart.yaml", b"names: {{ x }}\n  - a"),
+        ("classes.txt", "config.yaml", b"names: caf\xe9"),
+        ("data.yaml", "metadata.yaml", b"stride: 32\nnames: {0: person, 1: bicycle}"),
+        ("data.yaml", "labels.txt", b"a.1.jpg 1 2 3 4"),
+    ],
+)
+def test_a_names_file_of_a_usual_name_outranks_other_lists(images, tmp_path, usual, other, content):
+    (tmp_path / usual).write_text("names: [cat, dog]" if usual.endswith("yaml") else "cat\ndog")
+    (tmp_path / other).write_bytes(content)
+    assert yolo(images, "1 0.5 0.5 0.2 0.5").names == {0: "cat", 1: "dog"}
+    (tmp_path / "_darknet.labels").write_text("dog\ncat")
+    with pytest.raises(InputError, match="list different classes"):
+        read_yolo(images)
+
+
+@pytest.mark.parametrize(
+    ("name", "splits", "ours"),
+    [
+        ("pets.yaml", "path: pets\nval: images/val", True),
+        ("pets.yaml", "path: ../datasets/pets\nval: images/val", True),
+        ("pets.yaml", "val: 'D:\\work\\pets\\images\\val'", True),
+        ("datasets/pets.yaml", "path: pets\nval: val.txt", True),
+        ("datasets/all.yaml", "val: val.txt", False),
+        ("datasets/cars.yaml", "path: /content/cars\nval: images/val", False),
+        ("datasets/pets/renamed.yaml", "path: /content/v2\nval: images/val", True),
+    ],
+)
+def test_a_yaml_file_above_the_dataset_counts_if_it_names_it(tmp_path, name, splits, ours):
+    (images := tmp_path / "datasets/pets/images/val").mkdir(parents=True)
+    Image.new("RGB", (200, 100)).save(images / "a.1.jpg")
+    (tmp_path / name).write_text(f"{splits}\nnames: [cat, dog]")
+    assert yolo(images, "1 0.5 0.5 0.2 0.5").names == ({0: "cat", 1: "dog"} if ours else None)
+
+
+def test_other_files_near_a_dataset_give_it_no_names(tmp_path):
+    (images := tmp_path / "pets/images").mkdir(parents=True)
+    Image.new("RGB", (200, 100)).save(images / "a.1.jpg")
+    (tmp_path / "coco8.yaml").write_text("path: ../datasets/coco8\nval: images/val\nnames: [person, bicycle]")
+    (tmp_path / "pets/image_names.txt").write_text("a.1.jpg\nb.jpg")
+    assert yolo(images, "1 0.5 0.5 0.2 0.5").names is None
