@@ -110,25 +110,23 @@ def _without_classes(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bool) -> None:
+    from edgekit.cli.eval_runners import print_scores
+
     results: list[dict[str, Any]] = []
     for one, ran in zip(models, runs, strict=True):
         parts = [one, *(one[name] | {"model": f"{one['model']}, {name}"} for name in _SHAPES if name in one)]
         results += [part | {"ran": ran} for part in parts]
     rows = [
-        [
-            one["model"],
-            *(_points(one[key]) for key in _COLUMNS),
-            _part(one["classes"], len(one["classes_left_out"])),
-            one["ran"],
-        ]
+        [one["model"], *(_points(one[key]) for key in _COLUMNS), _part(one["classes"], len(one["classes_left_out"]))]
         for one in results
     ]
     title = f"Points on {_part(results[0]['images'], results[0]['images_left_out'])} images"
-    console.print_table(["Model", *_COLUMNS.values(), "Classes", "Ran"], rows, title)
+    print_scores(["Model", *_COLUMNS.values(), "Classes"], rows, [one["ran"] for one in results], title)
     for one in results:
         if one["labels_left_out"]:
             labels = _part(one["objects"], one["labels_left_out"])
-            console.say(f"Scored {labels} labels for {one['model']}. Crowds are {one['crowds']} of the rest.")
+            crowds = f" Crowds are {one['crowds']} of the rest." if one["crowds"] else ""
+            console.say(f"Scored {labels} labels for {one['model']}.{crowds}")
     if per_class:
         by_model = [{entry["id"]: entry for entry in one["per_class"]} for one in results]
         classes = {class_id: entry for entries in by_model for class_id, entry in entries.items()}

@@ -1,15 +1,19 @@
 """The runners that `edgekit eval` scores. On a CPU they run an FP16 bundle's FP16 graph, and say so."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgekit import detector
 from edgekit.bundle import Bundle, Precision
+from edgekit.cli import console
 from edgekit.errors import needing_extras
 from edgekit.runtime import segmenter
 from edgekit.runtime.cpu.pipeline import CpuPipeline
 from edgekit.runtime.loading import Loaded
 from edgekit.runtime.runner import Runner
+
+_GAP = 3  # characters between a table's columns
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,18 @@ class Ran:
 
     def __str__(self) -> str:
         return f"{self.graph}, {'simulated ' * self.simulated}{self.precision.upper()} on {self.device}"
+
+
+def print_scores(columns: Sequence[str], rows: Sequence[Sequence[object]], runs: Sequence[Ran], title: str) -> None:
+    """Each row starts with its model and ends with what ran. In a narrow terminal, what ran follows the table."""
+    wide = [[*columns, "Ran"], *([*row, ran] for row, ran in zip(rows, runs, strict=True))]
+    width = sum(max(len(str(cell)) for cell in column) for column in zip(*wide, strict=True)) + _GAP * len(columns)
+    if not console.stdout.is_terminal or width <= console.stdout.width:
+        console.print_table([*columns, "Ran"], wide[1:], title)
+        return
+    console.print_table(columns, rows, title)
+    for row, ran in zip(rows, runs, strict=True):
+        console.say(f"{row[0]} ran {ran}.")
 
 
 class _Scored(Runner):

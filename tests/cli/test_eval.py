@@ -7,10 +7,12 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+from rich.console import Console
 
 import edgekit
 from edgekit import sample
 from edgekit.bundle import Graph, Head, Level, Recipe, Scaling, Span, Spec
+from edgekit.cli import console
 from edgekit.compiler.int8 import read_labelled
 from edgekit.compiler.network import Network
 from edgekit.media.coco_names import COCO
@@ -50,6 +52,15 @@ def test_several_models_share_one_table(toy, labelled):
     assert (rows[str(toy)][0], rows["other"][0]) == ("75.00", "50.00")
     assert rows["Blue"] == ["1", "100.00", "-"]
     assert "does not have: Blue" in outcome.err
+
+
+@pytest.mark.parametrize(("width", "lines"), [(80, 5), (120, 4)])
+def test_no_row_wraps_in_a_terminal(labelled, monkeypatch, width, lines):
+    monkeypatch.setattr(console, "stdout", Console(force_terminal=True, width=width, color_system=None))
+    toy_bundle("gate.edgekit")
+    shown = run_cli("eval", "gate.edgekit", *labelled).out.splitlines()
+    assert (len(shown), shown[3].split()[:2]) == (lines, ["gate.edgekit", "75.00"])
+    assert re.match(r"gate\.edgekit .* model\.onnx, FP32 on cpu", shown[-1])
 
 
 def test_an_unreadable_image_gives_no_score(toy, labelled, tmp_path):
