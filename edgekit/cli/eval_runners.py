@@ -31,7 +31,7 @@ class Ran:
 
 def print_scores(columns: Sequence[str], rows: Sequence[Sequence[object]], runs: Sequence[Ran], title: str) -> None:
     """Each row starts with its model and ends with what ran. In a narrow terminal, what ran follows the table."""
-    wide = [[*columns, "Ran"], *([*row, ran] for row, ran in zip(rows, runs, strict=True))]
+    wide: list[list[object]] = [[*columns, "Ran"], *([*row, ran] for row, ran in zip(rows, runs, strict=True))]
     width = sum(max(len(str(cell)) for cell in column) for column in zip(*wide, strict=True)) + _GAP * len(columns)
     if not console.stdout.is_terminal or width <= console.stdout.width:
         console.print_table([*columns, "Ran"], wide[1:], title)
