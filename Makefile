@@ -32,7 +32,8 @@ test-install: $(VENV)/.development
 
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
-	$(VENV)-jetpack6/bin/python -m pytest tests/runtime tests/bundle tests/cuda tests/backends
+	$(VENV)-jetpack6/bin/python -m pytest tests/runtime tests/bundle tests/cuda tests/backends \
+		--ignore tests/backends/test_real_models.py
 
 # The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs
 # at this machine's speed.

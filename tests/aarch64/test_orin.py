@@ -86,13 +86,20 @@ def test_the_sample_converts_and_detects_as_on_x86(board, made_on_x86, scene, tm
     assert_detects_as_x86(board.having(EDGEKIT_THREADS=""), tmp_path / "sample.edgekit", made_on_x86, scene)
 
 
-def test_a_real_models_bundle_detects_as_on_x86(orin, data, tmp_path):
+def test_a_real_models_bundle_passes_its_self_test_and_detects_as_on_x86(orin, data, tmp_path):
     frames = data / "coco/calib"
     bundle = edgekit.convert(data / "models/yolox-nano.onnx", tmp_path / "real.edgekit", calib=frames, build=False).path
     (tmp_path / "photographs").mkdir()
     for path in find_images(data / "coco/val")[:2]:
         shutil.copy(path, tmp_path / "photographs")
     assert_detects_as_x86(orin, bundle, bundle, tmp_path / "photographs")
+    assert "PASS" in orin.edgekit("verify", bundle).stdout
+
+
+def test_an_int8_bundle_from_x86_passes_its_self_test(orin, tmp_path):
+    frames = sample.save_scenes(tmp_path / "frames")
+    bundle = edgekit.convert(sample.MODEL, tmp_path / "int8.edgekit", "int8", frames, build=False).path
+    assert re.search("PASS.*INT8", orin.edgekit("verify", bundle).stdout)
 
 
 def test_the_jetpack_6_extra_installs_numpy_1_and_cupy_and_leaves_opencv_alone(orin):
