@@ -24,7 +24,7 @@ from edgekit.runtime.cpu.postprocess import postprocess
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.options import Options
 from edgekit.runtime.output_summary import Distances, Floats, Summary, spreads_of
-from edgekit.runtime.selftest import THRESHOLD, Expected, Images, Reference, SelfTest, output_limit
+from edgekit.runtime.selftest import ERROR_FLOOR, THRESHOLD, Expected, Images, Reference, SelfTest, output_limit
 from edgekit.runtime.verification import LEAST_OBJECTS, Result, matching_scores, squared_distance
 
 Arithmetic = Literal["float", "int8", "dla"]
@@ -32,9 +32,7 @@ Arithmetic = Literal["float", "int8", "dla"]
 # TF32 and FP16 keep 10 bits. Two fewer, or four times their error, also covers sums that are accumulated in FP16.
 # In INT8 any change redraws the rounding of all later layers, so a second copy gives a second draw.
 _MANTISSA_BITS: dict[Arithmetic, tuple[int, ...]] = {"float": (8,), "int8": (8, 7), "dla": (8,)}
-# A fault is recognisable if its squared distance from the right runs is above both of these.
-_DISTINCT = 1.5  # times theirs from each other
-_LEAST_FAULT = 0.25  # half the limit
+_DISTINCT = 1.5  # a fault is recognisable if right runs are so many times further from it, squared, than apart
 _STARTS = 12
 _PATTERNS = 2
 _CLASS_FLOOR = 0.02
@@ -139,8 +137,9 @@ class SelfTestBuilder:
             ]
             return [Expected(one.summary, limits[at], *objects[at], faulty[at]) for at, one in enumerate(run)]
 
-        # Among few values, rounding can point towards a fault by chance, so the fault must be further away.
-        least = _LEAST_FAULT + 16 / sum(values.size for values in runs[0][0].summary.outputs.values())
+        # A fault must also exceed the floor of the limits. Among few values, rounding can point towards it by chance.
+        floors = [(ERROR_FLOOR / limit) ** 2 for one in limits[:_PATTERNS] for limit in one.outputs.values()]
+        least = np.mean(floors) + 16 / sum(values.size for values in runs[0][0].summary.outputs.values())
 
         def is_recognisable(fault: str) -> bool:
             for reference, other in permutations(runs, 2):

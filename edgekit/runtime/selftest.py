@@ -19,7 +19,7 @@ Images = Sequence[NDArray[Any]]
 
 THRESHOLD = 0.25  # the score above which an engine must find the expected objects
 
-_ERROR_FLOOR = 0.005
+ERROR_FLOOR = 0.005  # for differences that convert does not simulate, such as a GPU's own exponential
 _BETTER_THAN_A_CONSTANT = 0.9  # an engine that gives a constant is off by the whole spread
 _LARGEST_TF32_ERROR = 0.03  # among the detectors on which it was simulated
 _INDEX = "index"
@@ -73,7 +73,7 @@ class SelfTest:
 
 def output_limit(rounding_error: float, margin: float = 2) -> float:
     """How far an output may be off, if right engines are known to differ by this share of its spread."""
-    return min(margin * rounding_error + _ERROR_FLOOR, max(_BETTER_THAN_A_CONSTANT, 1.5 * rounding_error))
+    return min(margin * rounding_error + ERROR_FLOOR, max(_BETTER_THAN_A_CONSTANT, 1.5 * rounding_error))
 
 
 def _from_format_1(arrays: Any, manifest: Manifest) -> SelfTest:
