@@ -7,10 +7,13 @@ containers are a chain of elements that each state their length, and a hole brea
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+from edgekit.media.transport import SYNC, find_grid
 
 _HEAD_BYTES = 32  # enough for any element's header
 _BLOCK_BYTES = 1 << 20
@@ -19,7 +22,6 @@ _NOT_ZERO = re.compile(rb"[^\0]")
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _REACH = 3  # frames by which a parser, or reordering, may move a gap's mark away from its jump in time
 _MOST_OVERHEAD = 512  # bytes of a container's own between two packets
-_TS_SYNC, _TS_PACKETS = b"G", (188, 192, 204)
 _ASF_SYNC, _ASF_PROPERTIES = b"\x82", bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _PS_PACK = b"\0\0\1\xba"
 _MXF_KEY = b"\x06\x0e\x2b\x34"
@@ -53,17 +55,30 @@ def shows_holes(container: str) -> bool:
     return container in _LAYOUTS and _LAYOUTS[container].intact_until is not _annex_b
 
 
+def has_zeros(packet: Any) -> bool:
+    """Whether it holds a run of zeros, which a failed disk or download leaves and compressed data seldom has."""
+    return _ZEROS in bytes(packet)
+
+
 class LostPackets:
     """A jump in time is a loss if data is missing there too. Either alone is a pause, or the joint of two files.
 
-    A transport stream numbers its packets, and FFmpeg marks a gap. `by_position` also counts bytes that it skipped.
+    Data is missing where FFmpeg marks a packet as corrupt or, in a container that `find_hole` cannot check, where it
+    skipped bytes. A transport stream's `jumps` are compared with its counters afterwards.
     """
 
-    def __init__(self, by_position: bool) -> None:
-        self._by_position, self._end = by_position, 0
+    def __init__(self, container: str) -> None:
+        self.jumps: list[tuple[int, int]] = []  # the bytes between which the time jumps
+        self._counted, self._by_position, self._end = container == "mpegts", not shows_holes(container), 0
+        self._positions = deque([0], _REACH)
         self._time: int | None = None
         self._interval = 0
         self._since_gap = self._since_jump = _REACH + 1
+
+    @property
+    def last_position(self) -> int:
+        """Of the video's latest packet, in a transport stream."""
+        return self._positions[-1]
 
     def shown_by(self, packet: Any, video: bool) -> bool:
         """Call it with every stream's packets, in order."""
@@ -77,6 +92,11 @@ class LostPackets:
         self._since_gap = 0 if packet.is_corrupt else self._since_gap + 1
         self._since_jump = 0 if 0 < 1.5 * self._interval < interval else self._since_jump + 1
         self._time, self._interval = packet.dts, interval
+        if self._counted:
+            self._positions.append(packet.pos or self._positions[-1])
+            if not self._since_jump:
+                self.jumps.append((self._positions[0], self._positions[-1]))
+            return False
         return max(self._since_gap, self._since_jump) <= _REACH
 
 
@@ -112,11 +132,7 @@ def _packets(file: BinaryIO, position: int, size: int, sync: bytes) -> int:
 
 
 def _transport_stream(file: BinaryIO) -> int:
-    """A recording may start inside a packet."""
-    head = file.read(16 * max(_TS_PACKETS))
-    grids = ((start, size) for size in _TS_PACKETS for start in range(size))
-    start, size = max(grids, key=lambda grid: head[grid[0] :: grid[1]][:16].count(_TS_SYNC))
-    return _packets(file, start, size, _TS_SYNC)
+    return _packets(file, *find_grid(file), SYNC)
 
 
 def _asf(file: BinaryIO) -> int:

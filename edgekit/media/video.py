@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from edgekit.bundle import Scaling
 from edgekit.errors import InputError
-from edgekit.media.containers import LostPackets, find_hole, shows_holes
+from edgekit.media.containers import LostPackets, find_hole, has_zeros, shows_holes
 from edgekit.media.images import IMAGE_SUFFIXES
 from edgekit.media.pictures import FULL_RANGE, Converter, Decoded, Picture
+from edgekit.media.transport import find_loss, find_next_video
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -29,6 +30,9 @@ TEXT_SUFFIXES = frozenset({".csv", ".json", ".labels", ".md", ".names", ".toml",
 
 _END_SLACK_SECONDS = 0.5  # some containers give only a duration, which is not exact
 _MICROSECONDS = 1e6
+_UNKNOWN_COUNT = 1 << 30  # the frames that an AVI lists if it was written to a pipe
+_BOUNDARY_BYTES = 80  # the most that a multipart stream's last boundary takes
+_MOST_LEADING_ERRORS = 1000  # a stream that starts between key frames may give one for each frame before the first
 _THREADED_PIXELS = 36_000_000  # four frames of 4K
 _QUIET_STREAMS = ("hevc", "mjpeg", "jpeg_pipe")  # no container shows their holes, and their decoders hide errors
 _BYTE_STREAMS = (*_QUIET_STREAMS, "h264", "m4v", "mpeg", "mpegvideo")  # a recording may start inside a frame
@@ -60,7 +64,8 @@ class Video:
         self.name, self._scaling, self._stopped = os.fspath(path), scaling, stopped
         self._container = _open(Path(path))
         self._packets, self._frames_passed = self._demux(), 0.0
-        self.frames_seen = 0  # so far, less any that are trimmed or come before the first key frame
+        self._losses = LostPackets(self._container.format.name)
+        self._frames_seen = 0  # so far, less any that are trimmed or come before the first key frame
         self._unusable = 0  # the packets before the first key frame. A recording may start there, so they may fail
         self._damaged_near: int | None = None
         stream: Any = self._container.streams.best("video")
@@ -76,7 +81,6 @@ class Video:
         self.fps = float(self._stream.average_rate or self._stream.guessed_rate or 0)  # 0 where it is not known
         self.frame_count = self._listed_frames()  # an estimate, or 0
         self.full_range = stream.codec_context.color_range == FULL_RANGE
-        self.shows_holes = shows_holes(self._container.format.name)  # without being decoded
 
     def __iter__(self) -> Generator[NDArray[Any], None, None]:
         yield from map(Picture.to_bgr, self.pictures())
@@ -115,25 +119,11 @@ class Video:
         """By decoding them all."""
         return sum(1 for _ in self._decode())
 
-    def check_complete(self, count: int) -> None:
-        """Raise if the file is cut off or has a hole. `count` frames were decoded, by this reader or by another."""
-        for _ in self._packets:
-            pass
-        if not count:
-            raise InputError(f"{self.name} has no frame that can be decoded. Encode it again as H.264.")
-        if self.fps and self.frame_count - self._frames_passed > _END_SLACK_SECONDS * self.fps:
-            raise InputError(
-                f"{self.name} ends after {count} of the {self.frame_count} frames that its header lists,"
-                " so it is cut off or damaged. Copy it again, or encode it again."
-            )
-        if self._damaged_near is not None:
-            raise self._damaged(f"frame {self._damaged_near}")
-        try:
-            hole = find_hole(Path(self.name), self._container.format.name)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
-        if hole is not None:
-            raise self._damaged(f"byte {hole:,}")
+    def confirms(self, count: int) -> bool:
+        """Whether its packets show that another decoder's `count` frames are all, and whole. A sure fault raises."""
+        zeros = sum(map(has_zeros, self._packets))
+        self._check_complete(count)
+        return shows_holes(self._container.format.name) and not zeros and count >= self._frames_seen
 
     def close(self) -> None:
         self._packets.close()
@@ -145,9 +135,36 @@ class Video:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_complete(self, count: int) -> None:
+        """Raise if the file is cut off or has a hole. All its packets were read, and gave `count` frames."""
+        if not count:
+            raise InputError(f"{self.name} has no frame that can be decoded. Encode it again as H.264.")
+        if self.fps and self.frame_count - self._frames_passed > _END_SLACK_SECONDS * self.fps:
+            raise InputError(
+                f"{self.name} ends after {count} of the {self.frame_count} frames that its header lists,"
+                " so it is cut off or damaged. Copy it again, or encode it again."
+            )
+        if self._damaged_near is not None:
+            raise self._damaged(f"frame {self._damaged_near}")
+        try:
+            hole = find_hole(Path(self.name), self._container.format.name)
+            if hole is None and self._container.format.name == "mpegts":
+                hole = find_loss(Path(self.name), self._stream.id, self._losses.jumps)
+                if start := find_next_video(Path(self.name), self._losses.last_position):
+                    raise InputError(
+                        f"{self.name} goes on at byte {start:,} with another video stream, which was not read."
+                        " Pass the recordings that it was joined from."
+                    )
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}. Check the path.") from None
+        if hole is not None:
+            raise self._damaged(f"byte {hole:,}")
+
     def _listed_frames(self) -> int:
         """An MP4's count includes frames that were trimmed. An AVI's duration shrinks when the file is cut off."""
         stream = self._stream
+        if stream.frames == _UNKNOWN_COUNT:
+            return 0
         if stream.frames and (self._container.format.name == "avi" or not stream.duration):
             return int(stream.frames)
         if stream.frames:
@@ -162,27 +179,52 @@ class Video:
             self._damaged_near = frame
 
     def _demux(self) -> Generator[Any, None, None]:
-        """The video's packets. A header's duration may include a late start, or sound that goes on for longer."""
+        """The video's packets. A header's duration may include a late start, or longer sound or subtitles."""
         import av
 
-        count, keyed, losses = 0, False, LostPackets(by_position=not self.shows_holes)
+        count, keyed = 0, False
         try:
-            for packet in self._container.demux():
+            for packet in self._all_packets():
                 if self._stopped():
                     raise InputError(f"The reading of {self.name} was stopped.")
                 ours = packet.stream is self._stream
                 if ours and packet.size:
                     count, keyed = count + 1, keyed or self._is_key_frame(packet)
-                    self.frames_seen += keyed and not packet.is_discard
+                    self._frames_seen += keyed and not packet.is_discard
                     self._unusable += not keyed
-                if packet.size and losses.shown_by(packet, ours):
+                if packet.size and self._losses.shown_by(packet, ours):
                     self._note_damage(count)
-                seconds = float((packet.pts or 0) * (packet.time_base or 0)) - min(0, self._start)
+                ticks = (packet.pts or 0) + (packet.duration or 0) * (packet.stream.type == "subtitle")
+                seconds = float(ticks * (packet.time_base or 0)) - min(0, self._start)
                 self._frames_passed = max(self._frames_passed, count, seconds * self.fps + 1)
-                if ours:
+                # An empty packet with a time repeats the last frame, and one with none flushes the decoder.
+                if ours and (packet.size or packet.pts is None):
                     yield packet
         except av.FFmpegError as error:
             raise InputError(f"Cannot read {self.name} past frame {count}: {error.strerror}. Copy it again.") from None
+
+    def _all_packets(self) -> Iterator[Any]:
+        """Of every stream, and without the errors that a healthy file gives."""
+        import av
+
+        name, end = self._container.format.name, 0
+        retries = _MOST_LEADING_ERRORS if name in _BYTE_STREAMS else 0
+        while True:
+            try:
+                for packet in self._container.demux():
+                    end = (packet.pos or 0) + packet.size
+                    if packet.is_keyframe and packet.stream is self._stream:
+                        retries = 0
+                    yield packet
+            except IndexError:  # PyAV raises it after the last packet, if a stream began after the file was opened
+                pass
+            except av.InvalidDataError:
+                if retries:
+                    retries -= 1
+                    continue
+                if not (name == "mpjpeg" and (self._container.size or 0) - end <= _BOUNDARY_BYTES):
+                    raise
+            return
 
     def _is_key_frame(self, packet: Any) -> bool:
         """One that is damaged beyond recognition is still in the container's index."""
@@ -207,7 +249,7 @@ class Video:
                     self._note_damage(count)
                 count += 1
                 yield frame
-        self.check_complete(count)
+        self._check_complete(count)
 
 
 def _open(path: Path) -> "InputContainer":

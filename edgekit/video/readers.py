@@ -109,13 +109,12 @@ class FileReader:
                     count += 1
                     yield Decoded(stored, first.geometry._replace(pixel_aspect=aspect)).shown(self._path, None)
             with self._open() as video:
-                video.check_complete(count)
-            if video.shows_holes and count >= video.frames_seen:
-                return
+                if count and video.confirms(count):
+                    return
             failure = None
         except SourceError as error:
             failure = str(error).rstrip(".")
-        # Only decoding tells damage from frames that nobody can show, as at the start of a cut stream.
+        # Only decoding tells damage from padding, or from frames that nobody can show, as a cut stream's first.
         with self._open() as video:
             expected = video.count_frames()
         if failure or count < expected:
