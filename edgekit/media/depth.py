@@ -11,6 +11,8 @@ from edgekit.errors import InputError
 
 _LEAST_SHARE = 1 / 4  # of the format's range. A 14-bit sensor in a 16-bit file spans less
 _PERCENTILES = (1, 99)  # the span leaves out hot pixels, dead pixels and rows of telemetry
+_LEAST_COLOUR_SHARE = 1 / 8  # fog leaves a photograph more
+_COLOUR_PERCENTILES = (0.1, 99.9)  # the lights of a night scene count
 _SAMPLED_PIXELS = 1 << 16
 
 
@@ -26,14 +28,23 @@ def to_bytes(counts: NDArray[Any], name: object, scaling: Scaling | None, bits: 
     if scaling:
         return scaling.to_bytes(counts)
     step = math.isqrt(counts.shape[0] * counts.shape[1] // _SAMPLED_PIXELS) or 1
-    low, high = np.percentile(counts[::step, ::step], _PERCENTILES)
-    if high - low < _LEAST_SHARE * (1 << bits) and not _widened_bytes(counts, bits):
+    sample = counts[::step, ::step]
+    low, high = np.percentile(sample, _PERCENTILES)
+    if high - low < _LEAST_SHARE * (1 << bits) and not (_is_photograph(sample, bits) or _widened_bytes(counts, bits)):
         raise FlattenedError(
             f"{name} has {bits}-bit values that lie mostly from {low:.0f} to {high:.0f}, so their high bytes would show"
             " almost nothing. Convert the model with --thermal and the scaling that it was trained with, such as"
             f" --thermal 1%:99%, or --thermal 0:{(1 << bits) - 1} for an ordinary picture."
         )
     return (counts >> (bits - 8)).astype(np.uint8)
+
+
+def _is_photograph(counts: NDArray[Any], bits: int) -> bool:
+    """Whether it has colour, which no thermal frame has, some contrast, and values that a narrower sensor lacks."""
+    if counts.ndim < 3 or (counts == counts[..., :1]).all():
+        return False
+    low, high = np.percentile(counts, _COLOUR_PERCENTILES) / (1 << bits)
+    return bool(high >= _LEAST_SHARE and high - low >= _LEAST_COLOUR_SHARE)
 
 
 def _widened_bytes(counts: NDArray[Any], bits: int) -> bool:

@@ -76,6 +76,21 @@ def test_an_ordinary_16_bit_picture_needs_no_option(tmp_path, channels):
         assert (read_image(path)[..., 0] == expected).all()
 
 
+def test_a_foggy_or_dark_photograph_is_told_from_a_sensors_counts(tmp_path):
+    colours = np.dstack([BYTES, BYTES[::-1], BYTES[:, ::-1]]).astype(np.uint16)
+    night = colours * 41
+    night[:3, :4] = 60_000
+    for counts in (35_000 + colours * 41, night):
+        cv2.imwrite(str(path := tmp_path / "a.png"), counts)
+        assert np.array_equal(read_image(path), counts >> 8)
+    narrow = colours * 63
+    narrow[0, 0] = 65535
+    for counts in (narrow, 29_000 + colours * 9, night[..., [0, 0, 0]]):
+        cv2.imwrite(str(path), counts)
+        with pytest.raises(InputError, match="--thermal"):
+            read_image(path)
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_16_bit_colour_is_turned_like_8_bit_colour(tmp_path, orientation):
     colours = np.dstack([BYTES, BYTES[::-1], 255 - BYTES])
