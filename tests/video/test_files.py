@@ -1,5 +1,6 @@
 import time
 
+import av
 import numpy as np
 import pytest
 
@@ -7,7 +8,7 @@ from edgekit.errors import InputError
 from tests.support.backends import BACKENDS, detector_on
 from tests.support.cli import run_cli
 from tests.support.videos import write_video
-from tests.video.rig import box_in, eventually, number_in, numbered, require_gstreamer, write_clip
+from tests.video.rig import box_in, eventually, number_in, numbered, require_gstreamer, watching, write_clip
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +56,35 @@ def test_decoded_frames_reach_the_kernel_as_they_are(toy, tmp_path, backend, dec
         np.testing.assert_allclose(event.detections.xyxy, [box_in((96, 64))], atol=1)
 
 
-@pytest.mark.parametrize("coding", [{}, {"colorspace": 1}, {"pixel_format": "yuvj420p"}], ids=str)
+@pytest.mark.parametrize(
+    "coding",
+    [{}, {"colorspace": 1}, {"pixel_format": "yuvj420p"}, {"pixel_format": "yuvj420p", "colorspace": 2}],
+    ids=str,
+)
 def test_colours_are_right_in_every_colour_space(detector, tmp_path, coding, decoder):
     colour = (30, 200, 60)
     path = write_clip(tmp_path / "a.mp4", [np.full((64, 96, 3), colour, np.uint8)], **coding)
     (event,) = detector.watch(path, decoder=decoder)
     np.testing.assert_allclose(event.frame[32, 48], colour, atol=4 if decoder == "ffmpeg" else 7)  # it rounds coarsely
+
+
+@pytest.mark.parametrize("colorspace", [1, 6])
+def test_a_camera_that_states_only_its_colour_space_has_full_contrast(detector, server, tmp_path, colorspace, decoder):
+    colour = (30, 200, 60)
+    clip = write_clip(tmp_path / f"{colorspace}.h264", [np.full((64, 96, 3), colour, np.uint8)], colorspace=colorspace)
+    with watching(detector, server.camera(clip), decoder=decoder, timeout=60) as events:
+        np.testing.assert_allclose(next(events).frame[32, 48], colour, atol=7)
+
+
+def test_gstreamer_names_a_missing_decoder_at_once_beside_sound(detector, tmp_path):
+    require_gstreamer()
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as container:
+        video, sound = container.add_stream("ffv1", 10, width=96, height=64), container.add_stream("pcm_s16le", 8000)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 1600), np.int16), "s16", "stereo")
+        silence.sample_rate = 8000
+        container.mux([*video.encode(av.VideoFrame.from_ndarray(numbered(0), "bgr24")), *sound.encode(silence)])
+    (event,) = detector.watch(path, decoder="gstreamer")
+    assert event.frame is not None or "No decoder for video/x-ffv" in event.outage  # gstreamer1.0-libav has one
 
 
 def test_a_bad_file_is_an_outage_after_its_frames_and_the_others_go_on(detector, clip, tmp_path, decoder):

@@ -1,10 +1,12 @@
 """Which of GStreamer's elements to use. The system's Python may run this, so it imports nothing."""
 
 _BGRX = "capsfilter caps=video/x-raw,format=BGRx"
+# A colorimetry is RANGE:MATRIX:TRANSFER:PRIMARIES, where 0 is unknown.
+_BT601, _YUV_OF_UNKNOWN_RANGE = "0:4:0:0", ("0:3:", "0:4:", "0:6:")
 
 
 def converter_for(
-    nvmm: bool, pixel_format: str | None, colorimetry: str | None = None, full_range: bool | None = None
+    nvmm: bool, pixel_format: str | None, colorimetry: str | None = None, full_range: bool = False
 ) -> str:
     """From decoded frames to BGRx, or to 16-bit grey. `nvmm`: they are in a Jetson's video memory.
 
@@ -17,8 +19,10 @@ def converter_for(
         return f"nvvidconv ! {_BGRX}"
     if pixel_format in ("GRAY16_LE", "GRAY16_BE"):
         return "videoconvert ! capsfilter caps=video/x-raw,format=GRAY16_LE"
-    # The H.264 parser may leave the range unknown, which videoconvert takes for full.
-    if full_range is not None and colorimetry and colorimetry.startswith("0:"):
+    # The H.264 parser drops the range unless all colour tags are set. videoconvert then guesses it: limited where
+    # there is no tag at all, and otherwise full.
+    colorimetry = colorimetry or (_BT601 if full_range else "")
+    if colorimetry.startswith(_YUV_OF_UNKNOWN_RANGE):
         stated = f"{1 if full_range else 2}{colorimetry[1:]}"
         return f'capssetter caps="video/x-raw,colorimetry=(string){stated}" ! videoconvert ! {_BGRX}'
     return f"videoconvert ! {_BGRX}"

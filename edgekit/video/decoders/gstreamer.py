@@ -28,16 +28,22 @@ _AS_STORED = (False, False, False)
 class _Video:
     """Links decodebin's first video to the sink, by the converter that suits it, and follows its geometry."""
 
-    def __init__(self, pipeline: Any, live: bool, full_range: bool | None) -> None:
+    def __init__(self, pipeline: Any, live: bool, full_range: bool) -> None:
         self._pipeline, self._live, self._full_range = pipeline, live, full_range
         self._coded: Any = None  # the pad that feeds the decoder
         self._aspect, self._orientation = 1.0, _AS_STORED
         self.missing: str | None = None  # why the converter cannot be made
+        self.undecodable: str | None = None  # the kind of a video that has no decoder
         decoder = pipeline.get_by_name("decoder")
         self._handlers = [
             decoder.connect("autoplug-select", self._select),
             decoder.connect("pad-added", self._link),
+            decoder.connect("unknown-type", self._note_unknown),
         ]
+
+    @property
+    def has_decoder(self) -> bool:
+        return self._coded is not None
 
     def close(self) -> None:
         """The handlers hold the pipeline, which would never be freed."""
@@ -65,6 +71,11 @@ class _Video:
                 self._coded.add_probe(Gst.PadProbeType.BUFFER, self._read_orientation)
         return _TRY
 
+    def _note_unknown(self, _: Any, pad: Any, caps: Any) -> None:
+        """decodebin reports no error for it if the sound can be decoded."""
+        if (media := caps.get_structure(0).get_name()).startswith("video/"):
+            self.undecodable = media
+
     def _read_orientation(self, pad: Any, probe: Any) -> Any:
         buffer = probe.get_buffer()
         if not buffer.has_flags(Gst.BufferFlags.DELTA_UNIT):
@@ -91,7 +102,7 @@ class _Video:
 
 
 def decode(
-    sender: Sender, description: str, properties: dict[str, Any], live: bool, full_range: bool | None = None
+    sender: Sender, description: str, properties: dict[str, Any], live: bool, full_range: bool = False
 ) -> tuple[Kind, str]:
     """`properties` are the source element's. Set this way, they are never parsed as a part of the pipeline."""
     whole = f"{description} ! decodebin name=decoder {_SINK} drop={str(live).lower()}"
@@ -135,6 +146,8 @@ def _play(pipeline: Any, video: _Video, sender: Sender, live: bool) -> tuple[Kin
             _send(sample, video, sender, _arrival(pipeline) if live else _position(sample))
         elif video.missing:
             return _unusable(video.missing)
+        elif video.undecodable and not video.has_decoder:
+            return Kind.FAILED, f"No decoder for {video.undecodable} is installed"
         elif ended:
             return Kind.ENDED, ""
         # This also empties the bus, which would otherwise grow for ever.
