@@ -14,10 +14,10 @@ _SETTINGS = {"size": r"[1-9][0-9]{0,4}x[1-9][0-9]{0,4}", "fps": r"[1-9][0-9]{0,2
 # Some cameras take the password in the path or the query, where it may hold any character and has no certain end.
 _HARMLESS = re.compile(r"[^=]*(?:=[0-9]{1,2}(?:&[\w.-]+(?==)|$))*")  # up to a value that is no short number
 _SECRET_KEY = re.compile(r"(?:pass|pw|pin|key|token|secret|auth|code)\w*=|\bp=", re.IGNORECASE)
-_CHANNEL = re.compile(r"(?:[&_](?:channel|subtype|stream)=[0-9]{1,2})+$", re.IGNORECASE)
+_CHANNEL = re.compile(r"(?:[&_](?:channel|subtype|stream)=[0-9]{1,2})+(?:\.sdp\??(?:real_stream)?)?$", re.IGNORECASE)
 # These also match an address that was taken for a path, and lost a slash.
 _ADDRESS = re.compile(r"\brtsps?(?::|//)|\b[a-z][a-z0-9+.-]+:/+[^/@:]*:.*@|^[^/:\s]+:[^/]+@", re.IGNORECASE | re.DOTALL)
-_LOGIN = re.compile(r"(\b[a-z][a-z0-9+.-]+:/+[^/:@\s]*:)\S*@", re.IGNORECASE)
+_LOGIN = re.compile(r"(\b[a-z][a-z0-9+.-]+:/+[^/:\s]*:)\S*@", re.IGNORECASE)
 _RTSP = re.compile(r"\brtsps?:/\S*", re.IGNORECASE)
 
 

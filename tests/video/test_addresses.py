@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import edgekit
 from edgekit.errors import InputError
-from edgekit.media.cameras import parse_camera
+from edgekit.media.cameras import hide_passwords, parse_camera
 from edgekit.media.sources import find_sources, name_sources
 from edgekit.video.decoders.requests import for_ffmpeg, for_gstreamer
 from tests.support.cli import run_cli
@@ -108,6 +108,12 @@ def test_no_part_of_any_password_is_in_a_name_or_a_refusal(form, password):
 def test_channels_stay_in_a_name():
     cameras = ["rtsp://a/live?channel=1&subtype=0", "rtsp://a/live?user=me&password=x&y&channel=2"]
     assert list(name_sources(cameras)) == [cameras[0], "rtsp://a/live?user=***&channel=2"]
+    recorder = "rtsp://a/user=me&password=x&channel=3&stream=0.sdp?real_stream"
+    assert list(name_sources(recorder)) == [recorder.replace("me&password=x", "***")]
+
+
+def test_a_message_hides_the_password_of_a_user_named_by_mail_address():
+    assert hide_passwords("No rtsp://me@work:hunter2@a/live here") == "No rtsp://me@work:***@a/live here"
 
 
 @pytest.mark.parametrize(

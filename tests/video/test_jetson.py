@@ -78,6 +78,7 @@ def test_nvidias_elements_get_only_what_they_handle():
 
 def test_a_decoder_gets_no_display(detector, monkeypatch):
     monkeypatch.setenv("DISPLAY", "nowhere")
+    monkeypatch.setenv("PATH", "/usr/bin:/bin:/home/me@work/bin")
     with own_port() as url, watching(detector, url, decoder="ffmpeg", timeout=60) as events:
         next(events)
         (child,) = [one for one in psutil.Process().children() if "edgekit.video" in " ".join(one.cmdline())]

@@ -192,7 +192,9 @@ def has_gstreamer() -> bool:
 
 def _environment() -> dict[str, str]:
     """Without cameras' addresses, which `ps e` would show, and DISPLAY, by which `ssh -X` breaks NVIDIA's elements."""
-    kept = {name: value for name, value in os.environ.items() if name != "DISPLAY" and not holds_address(value)}
+    # A search path such as /lib:/opt:/home/me@work looks like an address with a password.
+    kept = {name: value for name, value in os.environ.items() if value.startswith("/") or not holds_address(value)}
+    kept.pop("DISPLAY", None)
     return kept | {"OPENBLAS_NUM_THREADS": "1"}
 
 
