@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from edgekit.media.h264 import FrameNumbers
 from edgekit.media.transport import SYNC, find_grid
 
 _HEAD_BYTES = 32  # enough for any element's header
@@ -64,12 +65,14 @@ class LostPackets:
     """A jump in time is a loss if data is missing there too. Either alone is a pause, or the joint of two files.
 
     Data is missing where FFmpeg marks a packet as corrupt or, in a container that `find_hole` cannot check, where it
-    skipped bytes. A transport stream's `jumps` are compared with its counters afterwards.
+    skipped bytes. A transport stream's `jumps` are compared with its counters afterwards. Bare H.264 has no
+    times, but numbers its frames.
     """
 
     def __init__(self, container: str) -> None:
         self.jumps: list[tuple[int, int]] = []  # the bytes between which the time jumps
         self._counted, self._by_position, self._end = container == "mpegts", not shows_holes(container), 0
+        self._numbers = FrameNumbers() if container == "h264" else None
         self._positions = deque([0], _REACH)
         self._time: int | None = None
         self._interval = 0
@@ -82,6 +85,8 @@ class LostPackets:
 
     def shown_by(self, packet: Any, video: bool) -> bool:
         """Call it with every stream's packets, in order."""
+        if self._numbers:
+            return self._numbers.skip_in(bytes(packet))
         if self._by_position and packet.pos is not None:
             if self._end and packet.pos - self._end > _MOST_OVERHEAD:
                 self._since_gap = 0

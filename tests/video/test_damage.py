@@ -148,6 +148,21 @@ def test_a_video_that_goes_on_in_another_stream_is_reported(tmp_path):
         count_frames(path)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    ["bframes=0", "b-pyramid=normal", "slices=3", "interlaced=1", "open-gop=1", "intra-refresh=1", "cqm=jvt"],
+)
+def test_bare_h264_is_whole_until_a_reference_frame_is_taken_out(tmp_path, monkeypatch, settings):
+    monkeypatch.setitem(KINDS, "a.h264", ("libx264", {"g": "40", "x264-params": settings}, {}))
+    content = (path := encode(tmp_path / "a.h264")).read_bytes()
+    assert count_frames(path) == FRAMES
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    path.write_bytes(content[: starts[12]] + content[starts[20] :])
+    with pytest.raises(InputError, match="damaged near frame"):
+        count_frames(path)
+
+
 def test_a_cameras_trailer_is_no_damage(tmp_path):
     for name in ("h264.mp4", "h264.avi"):
         (path := encode(tmp_path / name)).write_bytes(path.read_bytes() + random.Random(0).randbytes(999))
