@@ -16,7 +16,7 @@ import sys, edgekit
 edgekit.convert(*sys.argv[1:], max_drop=3, build=False)
 """
 # The copies of each channel, and the layers that get them. Both make about 210 MB.
-_MODELS = {"many large layers": (30, None), "one huge layer": (100, [2, 3])}
+_MODELS = {"many large layers": (30, None), "one huge layer": (150, [-2, -1])}
 _CONVERSIONS = [("fp32", False), ("fp16", False), ("fp16", True), ("int8", True)]
 _FRAMES = 24
 _8K = 7680, 4320

@@ -10,7 +10,10 @@ _COARSEST_MAP = 10  # cells a side
 
 
 def widened_sample(path, copies, layers=None):
-    """The sample model with `copies` of each channel on its coarsest map, or only in these of that map's layers."""
+    """The sample model with `copies` of each channel on its coarsest map, or only in these of that map's layers.
+
+    Layers that meet in a residual Add must be chosen together.
+    """
     model = onnx.shape_inference.infer_shapes(onnx.load(sample.MODEL))
     graph, random = model.graph, np.random.default_rng(0)
     shapes = {value.name: [size.dim_value for size in value.type.tensor_type.shape.dim] for value in graph.value_info}
