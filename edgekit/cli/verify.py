@@ -53,9 +53,10 @@ def command(
             console.say(f"Not checked: {what}.", "yellow")
         if loaded.device == "cpu":
             console.note(f"This ran {graph.file} on the CPU. Verify again on the device to check its engine.")
-    if fallback and not allow_fallback:
+    failed = [check.name for check in verdict.checks if not check.passed]
+    if failed == ["fallback"]:
         console.note("Add --allow-fallback to accept this engine.")
-    elif not verdict.passed:
+    elif failed:
         console.note(ADVICE)
     raise typer.Exit(0 if verdict.passed else 1)
 

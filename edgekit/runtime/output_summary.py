@@ -48,7 +48,8 @@ class Distances:
     @classmethod
     def between(cls, expected: Summary, actual: Summary, spreads: dict[str, float]) -> "Distances":
         outputs = {
-            name: _rms(values, actual.outputs[name]) / spreads[name] for name, values in expected.outputs.items()
+            name: _rms(*_without_ties(values, actual.outputs[name])) / spreads[name]
+            for name, values in expected.outputs.items()
         }
         return cls(outputs, np.nan_to_num(np.abs(expected.classes - actual.classes), nan=np.inf))
 
@@ -69,6 +70,16 @@ def output_error(spec: Spec, expected: Sequence[Tensors], actual: Sequence[Tenso
         error = float(np.sqrt(np.mean(np.square(errors))))
         worst = max(worst, error if error == np.inf else error / _spread([outputs[name] for outputs in expected]))
     return worst
+
+
+def _without_ties(expected: Floats, actual: Floats) -> tuple[Floats, Floats]:
+    """Whole numbers, as from an ArgMax or a threshold, jump where rounding breaks a tie. Up to 1% are left out."""
+    if not np.array_equal(expected, expected.round()):
+        return expected, actual
+    # A sparse mask must still fail when it comes out empty.
+    ties = min(1 + expected.size // 100, np.count_nonzero(expected != np.median(expected)) // 8)
+    kept = np.argsort(np.abs(expected - actual))[: expected.size - ties]
+    return expected[kept], actual[kept]
 
 
 def _rms(first: NDArray[Any], second: NDArray[Any]) -> float:

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.bundle import Graph, Spec
-from edgekit.errors import DeviceLostError, InferenceError, VerificationError
+from edgekit.errors import VerificationError
 from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.options import Options
 from edgekit.runtime.output_summary import Distances, Floats, Summary, spreads_of
-from edgekit.runtime.pipeline import Pipeline, Sample, stored_sample
+from edgekit.runtime.pipeline import Pipeline, stored_sample
 from edgekit.runtime.selftest import THRESHOLD, Expected, SelfTest
 
 ADVICE = (
@@ -72,12 +72,14 @@ def run_self_test(self_test: SelfTest, spec: Spec, graph: Graph, pipeline: Pipel
     reference, count = self_test.references[graph.file], len(self_test.images)
     samples = [stored_sample(spec, images) for images in self_test.images]
     spreads = spreads_of([one.summary for one in reference.frames])
-    detect = detect and any(len(one.xyxy) for one in reference.frames)
+    detect = detect and sum(len(one.xyxy) for one in reference.frames) >= LEAST_OBJECTS
 
     def run(frames: Sequence[int]) -> Iterator[Result]:
         batch = [samples[frame] for frame in frames]
         summaries = [Summary.of(spec, outputs) for outputs in pipeline.run(batch, Options(raw=True))]
-        found = _detections(pipeline, batch) if detect else None
+        # Decoding raises on NaN, which the check of the outputs reports better.
+        decodes = detect and all(summary.finite for summary in summaries)
+        found = pipeline.run(batch, Options(conf=THRESHOLD)) if decodes else None
         for row, frame in enumerate(frames):
             yield Result(reference.frames[frame], summaries[row], found[row] if found else None)
 
@@ -116,15 +118,6 @@ def squared_distance(results: Sequence[Result], spreads: dict[str, float], fault
             errors = Distances.between(expected.faulty[fault] if fault else expected.summary, summary, spreads).outputs
             shares += [error / expected.limits.outputs[name] for name, error in errors.items()]
     return float(np.mean(np.square(shares))) if shares else 0.0
-
-
-def _detections(pipeline: Pipeline, batch: Sequence[Sample]) -> list[Detections] | None:
-    try:
-        return pipeline.run(batch, Options(conf=THRESHOLD))
-    except DeviceLostError:
-        raise
-    except InferenceError:  # NaN, which the check of the outputs reports
-        return None
 
 
 def _full_batches(size: int, frames: int) -> Iterator[list[int]]:
