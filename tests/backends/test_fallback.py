@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -103,7 +104,10 @@ def test_an_engine_gives_way_when_its_variant_no_longer_passes_the_self_test(bun
 def test_tensorrts_warnings_are_recorded_once_and_told_at_each_load(bundle, orin, caplog):
     orin.set(faults={"*": "warns"})
     assert run_cli("build", bundle.path).code == 0
-    assert record_of(bundle).warnings == ("TensorRT: Device memory is insufficient to use a tactic.",)
+    assert record_of(bundle).warnings == (
+        "TensorRT: Device memory is insufficient to use a tactic. It is 0x0, and needs 1 MB.",
+        "TensorRT: A weight was clipped.",
+    )
     assert all("insufficient to use a tactic" in said_at_load(bundle, caplog) for _ in range(2))
 
 
@@ -119,3 +123,11 @@ def test_a_fallback_in_a_read_only_bundle_gives_way_to_a_later_build(bundle, ori
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root can write anywhere
     add_engine(bundle, bundle.manifest.graphs[0])
     assert (record_of(bundle).graph.file, record_of(bundle).fallback) == ("fp16.onnx", ())
+
+
+def test_an_engine_built_short_of_memory_in_a_read_only_bundle_gives_way_too(bundle, orin, monkeypatch):
+    add_engine(bundle, bundle.manifest.graphs[0])
+    store.save(bundle.path / "engines", b"a plan", replace(record_of(bundle), warnings=("A small workspace.",)))
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    add_engine(bundle, bundle.manifest.graphs[0])
+    assert record_of(bundle).warnings == ()

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import logging
+import re
 from typing import Any
 
 from edgekit.device import is_jetson
@@ -15,6 +16,7 @@ log = logging.getLogger("edgekit.tensorrt")
 OLDEST = (10, 3)
 
 _MOST_WARNINGS = 10
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 class TensorRT:
@@ -26,7 +28,7 @@ class TensorRT:
         self.version = tuple(int(part) for part in api.__version__.split(".")[:3])
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {api.__version__}"
         self.errors: collections.deque[str] = collections.deque(maxlen=100)
-        self.warnings: list[str] = []  # the first few that differ, errors among them
+        self.warnings: list[str] = []  # the first of each of the first few kinds, errors among them
         if not self.is_rtx and self.version < OLDEST:
             raise EngineError(f"{self.name} is too old. Upgrade to 10.3 or later, which on a Jetson is JetPack 6.1.")
         errors, warnings = self.errors, self.warnings
@@ -36,7 +38,7 @@ class TensorRT:
                 if int(severity) <= int(api.ILogger.Severity.ERROR):
                     errors.append(message)
                 warning = f"TensorRT: {message.strip()}"
-                new = int(severity) <= int(api.ILogger.Severity.WARNING) and warning not in warnings
+                new = int(severity) <= int(api.ILogger.Severity.WARNING) and not _is_repeated(warning, warnings)
                 if new and len(warnings) < _MOST_WARNINGS:
                     warnings.append(warning)
                 shown = new and severity == api.ILogger.Severity.WARNING  # an error is told by whatever it fails
@@ -51,10 +53,15 @@ class TensorRT:
         return not self.is_rtx and self.version < (11, 0)
 
     def failure(self, what: str) -> EngineError:
-        """With TensorRT's first complaint since the last failure. Those after it are mostly its echoes."""
-        cause = self.errors[0] if self.errors else "it gave no reason"
+        """With the first and last errors since the previous failure. The first may be of a skipped tactic."""
+        ends = dict.fromkeys((self.errors[0], self.errors[-1]) if self.errors else ["it gave no reason"])
         self.errors.clear()
-        return EngineError(f"{self.name} could not {what}: {cause}")
+        return EngineError(f"{self.name} could not {what}: {'; '.join(ends)}")
+
+
+def _is_repeated(warning: str, earlier: list[str]) -> bool:
+    """Where memory is short, TensorRT warns of each tactic that it skips, in lines that differ only in numbers."""
+    return _NUMBER.sub("", warning) in (_NUMBER.sub("", one) for one in earlier)
 
 
 def installed_module() -> str | None:

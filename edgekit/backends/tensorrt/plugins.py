@@ -50,7 +50,8 @@ def missing_layers(tensorrt: TensorRT, engine: Any, names: Iterable[str]) -> lis
     The inspector's word for a plugin's type differs between versions, so a layer is found by its name or its metadata.
     """
     trt, inspector = tensorrt.api, engine.create_engine_inspector()
-    listed = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))["Layers"]
+    text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    listed = json.loads(text, strict=False)["Layers"]  # control characters separate fused layers' metadata
     computing = [entry for entry in listed if entry.get("LayerType") not in ("Reformat", "NoOp")]
 
     def is_listed(name: str) -> bool:

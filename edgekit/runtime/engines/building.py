@@ -23,7 +23,10 @@ from edgekit.runtime.engines.supervisor import PLAN_FILE, Job, Outcome, WorkerEr
 log = logging.getLogger("edgekit")
 
 _ON_THE_DEVICE = "Copy the bundle to the device and run `edgekit build` there, or let the first Detector build it."
-_SMALL_WORKSPACE = "After running out of memory, the engine was built in a small workspace and may be slower."
+_SMALL_WORKSPACE = (
+    "After running out of memory, the engine was built in a small workspace and may be slower."
+    " Build it again when more memory is free."
+)
 
 
 def this_target(gpu: GpuModel | None, dla: int | None = None) -> Target:

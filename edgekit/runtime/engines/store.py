@@ -89,7 +89,7 @@ def find(bundle: Bundle, target: Target) -> Engine | str:
     checked = [_checked(path, bundle, target) for path in paths]
     if engines := [found for found in checked if isinstance(found, Engine)]:
         # A read-only bundle can hold a fallback, and the cache a later build.
-        return min(engines, key=lambda engine: _rank(bundle, engine.record.graph))
+        return min(engines, key=lambda engine: _rank(bundle, engine.record))
     problems = [f"{path.name} {found}" for path, found in zip(paths, checked, strict=True)]
     for path in sorted((bundle.path / ENGINES_FOLDER).glob("*.engine")):
         if (record := _record_of(path)) and record.target != target and record.target.dla == target.dla:
@@ -97,9 +97,9 @@ def find(bundle: Bundle, target: Target) -> Engine | str:
     return problems[0] if problems else f"the bundle has no {'' if target.dla is None else 'DLA '}engine yet"
 
 
-def _rank(bundle: Bundle, graph: Graph) -> tuple[bool, int]:
+def _rank(bundle: Bundle, record: Record) -> tuple[bool, int, int]:
     """A DLA's own graph comes last in the manifest, and first on a DLA."""
-    return graph.ranges is None, bundle.manifest.graphs.index(graph)
+    return record.graph.ranges is None, bundle.manifest.graphs.index(record.graph), len(record.warnings)
 
 
 def _checked(path: Path, bundle: Bundle, target: Target) -> Engine | str:

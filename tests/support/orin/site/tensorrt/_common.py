@@ -93,8 +93,8 @@ def callback(function, *arguments):
         return None
 
 
-def warn(message):
-    callback(_loggers[0].log, ILogger.Severity.WARNING, message)
+def warn(message, severity=ILogger.Severity.WARNING):
+    callback(_loggers[0].log, severity, message)
 
 
 class Refusal(Exception):

@@ -109,7 +109,9 @@ class EngineInspector(Bound):
             if kind != "PLUGIN_V3" or plan.fault != "unlisted":
                 layers.append({"Name": name, "LayerType": kind.title().replace("_", ""), "Metadata": metadata})
         listed = layers if plan.detailed else [layer["Name"] for layer in layers]
-        return json.dumps({"Layers": listed}) if format == LayerInformationFormat.JSON else "\n".join(map(str, listed))
+        # TensorRT has written the character between fused layers' metadata unescaped (NVIDIA/TensorRT#2779).
+        text = json.dumps({"Layers": listed}).replace('"Metadata": "', '"Metadata": "\x1e')
+        return text if format == LayerInformationFormat.JSON else "\n".join(map(str, listed))
 
 
 class IExecutionContext(Bound):

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tensorrt._common import Refusal, warn
+from tensorrt._common import ILogger, Refusal, warn
 from tests.support.orin import state
 
 
@@ -23,14 +23,16 @@ def at_build(graph, has_half_scales):
             os.write(2, b"last words\n")
             os.abort()
         case "out of memory":
+            warn("Error Code 9: A tactic is skipped after an exception.", ILogger.Severity.ERROR)
             raise Refusal("Error Code 2: OutOfMemory (Requested size was 1073741824 bytes)")
         case "refused":
             raise Refusal("Could not find any implementation for a node")
         case "refuses FP16 scales" if has_half_scales:  # as reported of 10.16 on an Orin
             raise Refusal("Could not infer output types for operation: dequantize")
         case "warns":
-            for _ in range(3):
-                warn("Device memory is insufficient to use a tactic.")
+            for tactic in range(30):
+                warn(f"Device memory is insufficient to use a tactic. It is {tactic:#x}, and needs {tactic + 1} MB.")
+            warn("A weight was clipped.")
 
 
 def at_run(fault, outputs):
