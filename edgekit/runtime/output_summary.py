@@ -17,6 +17,7 @@ _SAMPLED_VALUES = 2048
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly on every axis of any shape
 _LEAST_PROBABILITY = 1e-4  # FP16 does not resolve what is closer to 0 or 1
 _CLASS_STATISTICS = 2
+_FEWEST_DENSE_CELLS = 1001  # fewer can be a top-k's rows, which rounding exchanges for others
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,21 @@ def _class_statistics(spec: Spec, outputs: Tensors) -> Floats:
     elif class_map := next((one for one in spec.maps if one.kind in ("classes", "mask")), None):
         logits = class_map.planes(outputs[class_map.output]).reshape(class_map.channels, -1).astype(np.float32)
     else:
+        tensors = [outputs[name] for name in sorted(outputs)] if spec.task == "detect" else []
+        return np.hstack([np.empty((_CLASS_STATISTICS, 0), np.float32), *map(_channel_statistics, tensors)])
+    return _statistics(logits)
+
+
+def _channel_statistics(tensor: NDArray[Any]) -> Floats:
+    """With the user's own decoding, any channel can be a class's. Channels are taken to be the shortest axis."""
+    tensor = np.atleast_2d(tensor.squeeze())
+    table = np.moveaxis(tensor, int(np.argmin(tensor.shape)), 0).reshape(min(tensor.shape), -1)
+    if tensor.dtype.kind != "f" or table.shape[1] < _FEWEST_DENSE_CELLS:
         return np.empty((_CLASS_STATISTICS, 0), np.float32)
+    return _statistics(np.arcsinh(table, dtype=np.float32))  # brings pixels and probabilities to one scale
+
+
+def _statistics(logits: Floats) -> Floats:
     deviations = logits.std(axis=1, dtype=np.float64)
     # The added term keeps rounding from showing in a class that was never trained, and so is nearly constant.
     return np.array([logits.max(axis=1), np.log(deviations + 0.1 * _spread(list(logits)))], np.float32)

@@ -151,12 +151,13 @@ def _check_classes(spec: Spec, pairs: Sequence[tuple[Distances, Distances]]) -> 
         return
     excess = np.max([(one.classes / limits.classes).max(axis=0) for one, limits in pairs], axis=0)
     wrong = [index for index in np.argsort(-excess, kind="stable") if excess[index] > 1]
+    kind = "classes" if spec.head or spec.maps else "channels"
     if not wrong:
-        yield Check("classes", True, f"the scores of {len(excess)} of {len(excess)} classes match")
+        yield Check("classes", True, f"the scores of {len(excess)} of {len(excess)} {kind} match")
         return
     names = [spec.names[index] if len(spec.names) == len(excess) else str(index) for index in wrong[:_CLASSES_NAMED]]
     listed = ", ".join(names + ["..."] * (len(wrong) > len(names)))
-    yield Check("classes", False, f"the scores of {len(wrong)} of {len(excess)} classes are wrong ({listed})")
+    yield Check("classes", False, f"the scores of {len(wrong)} of {len(excess)} {kind} are wrong ({listed})")
 
 
 def _check_known_faults(results: Sequence[Result], spreads: dict[str, float]) -> Iterator[Check]:

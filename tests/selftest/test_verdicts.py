@@ -6,9 +6,12 @@ import pytest
 import edgekit
 from edgekit import sample
 from edgekit.errors import InferenceError
+from edgekit.runtime import loading
 from edgekit.runtime.cpu import results
+from edgekit.runtime.verification import Check, Verdict
+from tests.backends.variants import toy_with
 from tests.dense import toys
-from tests.selftest.engines import failed_checks, verdict_on
+from tests.selftest.engines import failed_checks, right_engine, verdict_on
 from tests.support.cli import run_cli
 
 
@@ -49,3 +52,37 @@ def test_a_failure_in_decoding_is_no_pass(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "postprocess", fail)
     code, _, err = run_cli("verify", bundle.path, "--device", "cpu")
     assert (code, "FAIL: CUDA failed" in err) == (1, True)
+
+
+@pytest.fixture(scope="module", params=["fp16", "int8"])
+def with_own_decoding(request, tmp_path_factory):
+    """Its one output has boxes in pixels beside scores below 1, which hardly add to its spread."""
+
+    def decode(outputs):
+        table = np.squeeze(*outputs.values()).T
+        return np.hstack([table[:, :2] - table[:, 2:4] / 2, table[:, :2] + table[:, 2:4] / 2]), table[:, 4:]
+
+    folder = tmp_path_factory.mktemp("decoded")
+    scenes = sample.save_scenes(tmp_path_factory.mktemp("scenes"), count=12)
+    return edgekit.convert(sample.MODEL, folder / "b", request.param, scenes, max_drop=50, decode=decode, build=False)
+
+
+def test_capped_scores_fail_with_a_decode_function_too(with_own_decoding):
+    def cap(outputs):
+        for table in outputs.values():
+            table[:, 4:] = np.minimum(table[:, 4:], 0.23)
+
+    assert not verdict_on(with_own_decoding, on_outputs=cap)["passed"]
+    is_int8 = with_own_decoding.manifest.graphs[0].precision == "int8"
+    for kind in ["Q/DQ in FP16", "Q/DQ in TF32"] if is_int8 else ["TF32", "FP16 accumulation"]:
+        assert verdict_on(with_own_decoding, *right_engine(with_own_decoding, kind))["passed"]
+
+
+def test_a_wrong_fallback_engine_is_not_offered_for_acceptance(orin, tmp_path, monkeypatch):
+    bundle = toy_with(tmp_path / "toy", "fp16")
+    orin.set(faults={"fp16": "refused"})
+    run_cli("build", bundle.path)
+    assert "Add --allow-fallback" in run_cli("verify", bundle.path).err
+    monkeypatch.setattr(loading, "run_self_test", lambda *_: Verdict((Check("outputs", False, "wrong"),), (), 1))
+    code, _, err = run_cli("verify", bundle.path)
+    assert (code, "Add --allow-fallback" in err, "computes something else" in err) == (1, False, True)
