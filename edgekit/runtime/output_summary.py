@@ -78,7 +78,7 @@ def _without_ties(expected: Floats, actual: Floats) -> tuple[Floats, Floats]:
     if not np.array_equal(expected, expected.round()):
         return expected, actual
     # A sparse mask must still fail when it comes out empty.
-    ties = min(1 + expected.size // 100, np.count_nonzero(expected != np.median(expected)) // 8)
+    ties = min(1 + expected.size // 100, int(np.sum(expected != np.median(expected))) // 8)
     kept = np.argsort(np.abs(expected - actual))[: expected.size - ties]
     return expected[kept], actual[kept]
 
