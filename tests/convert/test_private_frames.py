@@ -69,7 +69,7 @@ def left_in(folder, expected=()):
 )
 def test_a_signal_to_the_whole_group_leaves_no_file(tmp_path, video, command, stage, number):
     arguments = [sys.executable, "-c", PAUSED, command, stage, sample.MODEL, video, tmp_path / "gate.edgekit"]
-    environment = os.environ | {"TMPDIR": str(tmp_path), "ORT_DISABLE_TELEMETRY": "1"}  # which writes a file
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, env=environment, cwd=ROOT, start_new_session=True) as run:
         try:
             assert run.stdout.readline() == b"paused\n"
