@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,15 +24,8 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _ABANDONED_SECONDS = 24 * 3600
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-# Says that it is ready, waits until the process that started it is gone, and removes a folder.
-_REMOVER = """
-import shutil, signal, sys
-for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-    signal.signal(number, signal.SIG_IGN)
-print(flush=True)
-sys.stdin.read()
-shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
+# Its input ends when the process that started it is gone. It is no Python, which an embedded interpreter cannot start.
+_REMOVER = ("/bin/sh", "-c", 'trap "" HUP INT TERM; read line; command -p rm -rf -- "$0"')
 
 
 @contextmanager
@@ -55,15 +48,15 @@ def publishing(output: str | os.PathLike[str]) -> Iterator[Path]:
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
     """The folder may come to hold the user's frames or model, so a second process removes it if this one is killed."""
-    command = [sys.executable, "-I", "-S", "-c", _REMOVER, str(folder)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as remover:
-        try:
-            assert remover.stdout
-            remover.stdout.readline()
-            yield
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            remover.kill()
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):  # a system with no shell
+            remover = subprocess.Popen([*_REMOVER, folder], bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+            stack.enter_context(remover)
+            stack.callback(remover.kill)
+            assert remover.stdin
+            os.register_at_fork(after_in_child=remover.stdin.close)  # a forked child may outlive this process
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield
 
 
 def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:

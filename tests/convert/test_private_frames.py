@@ -9,6 +9,7 @@ import time
 import pytest
 
 from edgekit import sample
+from edgekit.bundle import publishing, writer
 from tests.conftest import ROOT
 from tests.support.toys import toy_bundle
 from tests.support.videos import write_video
@@ -41,6 +42,19 @@ from edgekit.bundle import publishing
 with publishing(sys.argv[1]) as draft:
     (draft / "new").touch()
     sys.addaudithook(lambda event, _: event == "shutil.rmtree" and os.kill(os.getpid(), 9))
+"""
+
+# Is killed, and leaves a forked child that lives until its input ends.
+FORKING = """
+import os, sys
+from edgekit.bundle import publishing
+
+with publishing(sys.argv[1]) as draft:
+    (draft / "frames").touch()
+    if not os.fork():
+        sys.stdin.read()
+        os._exit(0)
+    os.kill(os.getpid(), 9)
 """
 
 
@@ -85,3 +99,23 @@ def test_a_kill_just_after_a_bundle_is_replaced_does_not_leave_the_old_one(tmp_p
     assert subprocess.run([sys.executable, "-c", REPLACING, old.path], cwd=ROOT).returncode == -signal.SIGKILL
     assert left_in(tmp_path, ["gate.edgekit"]) == []
     assert (old.path / "new").exists()
+
+
+def test_a_forked_child_does_not_keep_the_draft_and_its_name_stays_text(tmp_path):
+    (tmp_path / "kept").touch()
+    arguments = [sys.executable, "-c", FORKING, tmp_path / "a \"b\" $(c) 'd' *"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, cwd=ROOT) as run:
+        assert run.wait() == -signal.SIGKILL
+        assert left_in(tmp_path, ["kept"]) == []
+    assert (tmp_path / "kept").exists()
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/absent"])
+def test_publishing_needs_no_second_python_and_no_shell(tmp_path, monkeypatch, shell):
+    monkeypatch.setattr(sys, "executable", "")  # as in an embedded interpreter
+    monkeypatch.setattr(writer, "_REMOVER", (shell, *writer._REMOVER[1:]))
+    with pytest.raises(KeyboardInterrupt), publishing(tmp_path / "interrupted"):
+        raise KeyboardInterrupt
+    with publishing(tmp_path / "whole") as draft:
+        (draft / "file").touch()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "whole"]
