@@ -43,7 +43,7 @@ def _held(bundle: Bundle) -> Iterator[Bundle]:
     with ExitStack() as stack:
         stack.callback(files.clear)
         with suppress(OSError, ValueError, BundleError):  # `Bundle.read` says what is wrong with a file
-            folder = os.open(bundle.path, os.O_RDONLY | os.O_NONBLOCK)
+            folder = os.open(bundle.path, os.O_RDONLY)
             stack.callback(os.close, folder)
             opener = functools.partial(os.open, dir_fd=folder)
             with open(MANIFEST_FILE, "rb", opener=opener) as file:
