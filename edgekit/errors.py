@@ -11,6 +11,7 @@ _EXTRAS = {
     **dict.fromkeys(("timm", "transformers"), "transformers"),
     **dict.fromkeys(("norfair", "supervision"), "scene"),
 }
+_NATIVE_REQUIREMENTS = ("av", "onnxruntime")  # no extra installs them, but they too can fail to load
 
 
 class EdgekitError(Exception):
@@ -71,10 +72,12 @@ def needing_extras(extra: str | None = None) -> Iterator[None]:
 
 
 def _package_that_failed(error: Exception) -> str | None:
-    """The optional package that was being imported, or whose own late import failed."""
+    """The package that was being imported, or whose own late import failed."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"]
     if isinstance(error, ImportError):
-        modules += [frames[-1].f_globals.get("__name__"), error.name]
+        modules.append(frames[-1].f_globals.get("__name__"))
+        if not (isinstance(error, ModuleNotFoundError) and error.name in _NATIVE_REQUIREMENTS):
+            modules.append(error.name)
     packages = (str(module).partition(".")[0] for module in modules)
-    return next((package for package in packages if package in _EXTRAS), None)
+    return next((package for package in packages if package in (*_EXTRAS, *_NATIVE_REQUIREMENTS)), None)

@@ -9,6 +9,7 @@ from edgekit.compiler.source.checkpoints import export_checkpoint
 from edgekit.errors import EdgekitError, needing_extras
 from edgekit.scene.arguments import extra
 from tests.support.cli import run_cli
+from tests.support.toys import toy_bundle
 
 FAULTS = {
     "import a_dependency_of_its_own": "No module named 'a_dependency_of_its_own'",
@@ -64,6 +65,14 @@ def test_a_command_gives_the_cause_as_one_message(install, monkeypatch, tmp_path
     outcome = run_cli("convert", "hf://owner/name", "-o", tmp_path / "out.edgekit")
     assert outcome.code == 1
     assert "No module named 'a_dependency_of_its_own'" in outcome.err
+
+
+def test_a_command_says_why_onnx_runtime_does_not_load(install, tmp_path):
+    bundle = toy_bundle(tmp_path / "toy.edgekit")
+    install("onnxruntime", "import ctypes; ctypes.CDLL('libabsent.so.12')")
+    outcome = run_cli("verify", bundle.path, "--device", "cpu")
+    assert outcome.code == 1
+    assert "onnxruntime is installed but does not load: OSError: libabsent.so.12" in outcome.err
 
 
 def test_other_failures_pass_through(install):
