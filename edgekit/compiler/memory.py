@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 
 from edgekit.backends.cpu import Session
 
@@ -18,7 +19,7 @@ def reclaim(model_bytes: int = _LARGE_BYTES) -> None:
 
 def trim_heap() -> None:
     """glibc keeps most of what is freed in blocks of under 32 MB."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
