@@ -52,9 +52,7 @@ def video_of(frames, path):
     return path.with_suffix(".mp4")
 
 
-@pytest.mark.parametrize(
-    ("precision", "calibrated"), [("fp32", False), ("fp16", False), ("fp16", True), ("int8", True)]
-)
+@pytest.mark.parametrize(("precision", "calibrated"), _CONVERSIONS)
 def test_a_large_model(record, tmp_path, large_model, precision, calibrated):
     calib = [folder_of(scenes((960, 540)), tmp_path / "frames")] if calibrated else []
     peak = peak_of_convert(large_model, tmp_path / "bundle", precision, *calib)

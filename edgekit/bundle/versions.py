@@ -17,6 +17,7 @@ StrPath = str | os.PathLike[str]
 
 _PAUSE_SECONDS = 0.05  # in which a swap by two renames, or a copy over the old files, shows itself
 _ATTEMPTS = 100
+_BUNDLE_SUFFIXES = {".html", ".json", ".npz", ".onnx", ".so"}  # a log that grows in the folder is no new version
 
 
 def with_one_version(
@@ -57,7 +58,7 @@ def _held(bundle: Bundle) -> Iterator[Bundle]:
 
 def _file_states(folder: Path) -> set[tuple[str, int, int, int]] | None:
     try:
-        states = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
+        states = {path.name: path.stat() for path in folder.iterdir() if path.suffix in _BUNDLE_SUFFIXES}
     except (OSError, ValueError):
         return None
     return {(name, state.st_ino, state.st_size, state.st_ctime_ns) for name, state in states.items()}

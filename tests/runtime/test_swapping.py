@@ -115,6 +115,12 @@ def test_real_damage_is_still_refused_at_the_first_attempt(versions, tmp_path):
     overwrite(versions[0], path := tmp_path / "live.edgekit")
     shutil.copy(versions[1] / "model.onnx", path)
     attempts = []
+
+    def log_and_read(bundle):
+        attempts.append(1)
+        (path / "service.log").write_text(str(attempts))
+        bundle.check_files()
+
     with pytest.raises(BundleError, match=r"damaged: model\.onnx"):
-        with_one_version(path, lambda bundle: attempts.append(1) or bundle.check_files())
+        with_one_version(path, log_and_read)
     assert attempts == [1]
