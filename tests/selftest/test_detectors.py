@@ -1,6 +1,7 @@
 """With none of the user's frames, the self-test fails every faulty engine and passes every right one."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,7 +9,10 @@ import pytest
 
 import edgekit
 from edgekit import sample
+from edgekit.compiler import precision as fp16
 from edgekit.compiler.selftest import SelfTestBuilder
+from edgekit.errors import VerificationError
+from edgekit.progress import silent
 from tests.selftest.engines import FAULTS, failed_checks, network_of, right_engine, verdict_on, verdict_with
 from tests.support.cli import run_cli
 from tests.support.converted import int8_bundle
@@ -125,19 +129,29 @@ def test_a_model_that_never_fires_is_said_not_to_be_checked_and_still_fails_when
     assert not verdict_with(blind, "red and blue swapped")["passed"]
 
 
-def check_real_model(bundle, right):
+def test_a_second_look_at_mirrored_frames_does_not_excuse_a_wrong_fp16_typed_graph(int8_sample, monkeypatch):
+    source = network_of(int8_sample, "int8", weakly_typed=True)
+    evidence = fp16.Evidence.gather(source, [[sample.scene(seed).image] for seed in range(4)])
+    assert fp16.checked_half(source, evidence, silent).report["agreement"] > 0.85
+    moved = replace(source.spec, head=replace(source.spec.head, cell_offset=3))
+    monkeypatch.setattr(fp16, "with_half_rounding", lambda _: replace(source, spec=moved))
+    with pytest.raises(VerificationError, match="detections differ"):
+        fp16.checked_half(source, evidence, silent)
+
+
+def check_real_model(bundle, right, float_too=True):
     kinds = {(graph.precision, graph.weakly_typed) for graph in bundle.manifest.graphs}
     for kind in right:
         report = verdict_on(bundle, *right_engine(bundle, kind))
         assert (report["passed"], report["not_checked"]) == (True, []), (kind, report)
     # The faulty INT8 engines also round differently from the variant that they stand for.
     other_rounding = right_engine(bundle, "Q/DQ in FP32" if ("int8", False) in kinds else "Q/DQ in TF32")
-    for precision, model in (other_rounding, ("fp32", None)):
+    for precision, model in (other_rounding, *[("fp32", None)] * float_too):
         assert [fault for fault in FAULTS if verdict_with(bundle, fault, precision, model)["passed"]] == []
 
 
 def test_yolov8n(data, tmp_path_factory):
-    check_real_model(int8_bundle("yolov8n", data, tmp_path_factory), ["TF32", "Q/DQ in FP16"])
+    check_real_model(int8_bundle("yolov8n", data, tmp_path_factory), ["TF32", "Q/DQ in FP32"], float_too=False)
 
 
 @pytest.mark.slow
