@@ -32,7 +32,8 @@ test-install: $(VENV)/.development
 
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
-	$(VENV)-jetpack6/bin/python -m pytest tests/runtime tests/bundle tests/cuda tests/backends \
+	$(ONE_THREAD) $(VENV)-jetpack6/bin/python -m pytest --numprocesses 2 --dist loadfile \
+		tests/runtime tests/bundle tests/cuda tests/backends --ignore tests/backends/test_real_models.py \
 		--ignore tests/backends/test_real_models.py
 
 # The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs
@@ -96,7 +97,7 @@ $(VENV)/.development: requirements-dev.txt $(VENV)/.installed
 
 $(VENV)-jetpack6/.installed: pyproject.toml
 	$(PYTHON310) -m venv $(VENV)-jetpack6
-	$(VENV)-jetpack6/bin/python -m pip install --quiet --no-compile --editable ".[convert,opencv]" "numpy<2" hypothesis pytest
+	$(VENV)-jetpack6/bin/python -m pip install --quiet --no-compile --editable ".[convert,opencv]" "numpy<2" hypothesis pytest pytest-xdist
 	touch $@
 
 # The peers bring their own OpenCV and PyTorch, so they get an environment of their own.

@@ -16,11 +16,12 @@ from tests.support.videos import write_video
 
 # Converts or inspects until a stage has begun, says so, and waits there.
 PAUSED = """
-import sys, time
+import signal, sys, time
 from edgekit.compiler import convert, inspection
 from edgekit.compiler.settings import Settings
 
 command, stage, model, video, output = sys.argv[1:]
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 
 def pause(now, done=1, total=1):
     if now == stage and done:
