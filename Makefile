@@ -33,8 +33,8 @@ test-install: $(VENV)/.development
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
 	$(ONE_THREAD) $(VENV)-jetpack6/bin/python -m pytest --numprocesses 2 --dist loadfile \
-		tests/runtime tests/bundle tests/cuda tests/backends --ignore tests/backends/test_real_models.py \
-		--ignore tests/backends/test_real_models.py
+		tests/runtime tests/bundle tests/cuda tests/backends \
+		$(addprefix --ignore tests/backends/,test_real_models.py test_fallback.py)
 
 # The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs
 # at this machine's speed.

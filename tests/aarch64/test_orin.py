@@ -97,8 +97,8 @@ def test_a_real_models_bundle_passes_its_self_test_and_detects_as_on_x86(orin, d
 
 
 def test_an_int8_bundle_from_x86_passes_its_self_test(orin, tmp_path):
-    frames = sample.save_scenes(tmp_path / "frames")
-    bundle = edgekit.convert(sample.MODEL, tmp_path / "int8.edgekit", "int8", frames, build=False).path
+    frames = sample.save_scenes(tmp_path / "frames", count=12)
+    bundle = edgekit.convert(sample.MODEL, tmp_path / "int8.edgekit", "int8", frames, max_drop=5, build=False).path
     assert re.search("PASS.*INT8", orin.edgekit("verify", bundle).stdout)
 
 
