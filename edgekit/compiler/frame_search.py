@@ -41,9 +41,9 @@ def search_frames(network: Network, starts: Sequence[Images], progress: Progress
             changed = _scored(network, _painted(best[index].images, best[index].xyxy, random))
             if changed.score > best[index].score:
                 best[index] = changed
-            milestone, idle_steps = (
-                (changed.score, 0) if changed.score > _GAIN * milestone else (milestone, idle_steps + 1)
-            )
+            idle_steps += 1
+            if changed.score > _GAIN * milestone:
+                milestone, idle_steps = changed.score, 0
     return [one.images for one in best]
 
 

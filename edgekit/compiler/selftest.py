@@ -20,19 +20,21 @@ from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.scenes import generated_frame, generated_tensors, saturated_frame, toned_like
 from edgekit.errors import VerificationError
 from edgekit.progress import Progress, silent
+from edgekit.runtime.cpu.decode import Floats
 from edgekit.runtime.cpu.postprocess import postprocess
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.options import Options
-from edgekit.runtime.output_summary import Distances, Floats, Summary, spreads_of
+from edgekit.runtime.output_summary import Distances, Summary, spreads_of
 from edgekit.runtime.selftest import ERROR_FLOOR, THRESHOLD, Expected, Images, Reference, SelfTest, output_limit
 from edgekit.runtime.verification import LEAST_OBJECTS, Result, matching_scores, squared_distance
 
 Arithmetic = Literal["float", "int8", "dla"]
 
 # TF32 and FP16 keep 10 bits. Two fewer, or four times their error, also covers sums that are accumulated in FP16.
-# In INT8 any change redraws the rounding of all later layers, so a second copy gives a second draw.
+# In INT8 any small change alters the rounding of all later layers, so a second copy is a second sample of that error.
 _MANTISSA_BITS: dict[Arithmetic, tuple[int, ...]] = {"float": (8,), "int8": (8, 7), "dla": (8,)}
-_DISTINCT = 1.5  # a fault is recognisable if right runs are so many times further from it, squared, than apart
+# A fault is recognisable if right runs' squared distance from it is this many times their distance from each other.
+_DISTINCT = 1.5
 _STARTS = 12
 _PATTERNS = 2
 _CLASS_FLOOR = 0.02
@@ -83,13 +85,18 @@ class SelfTestBuilder:
         """`simulated` computes on the CPU what these graph files do on a device. With no files it only sets limits."""
         group = self._arithmetics.setdefault(arithmetic, _Runs())
         is_first, run = not group.variants, self._simulate(simulated, self._frames)
-        group.variants |= dict.fromkeys(files, run)
-        group.others += [] if files else [run]
-        for fault, change in self._faults() if is_first else ():
+        if files:
+            group.variants |= dict.fromkeys(files, run)
+        else:
+            group.others.append(run)
+        if not is_first:
+            simulated.unload()
+            return
+        for fault, change in self._faults():
             changed = [[change(frame) for frame in images] for images in self._frames[:_PATTERNS]]
             group.faulty[fault] = self._simulate(simulated, changed)
         simulated.unload()
-        for bits in _MANTISSA_BITS[arithmetic] if is_first else ():
+        for bits in _MANTISSA_BITS[arithmetic]:
             coarse = with_coarse_rounding(simulated, bits)
             group.others.append(self._simulate(coarse, self._frames))
             coarse.unload()

@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Spec
-from edgekit.runtime.cpu.decode import channels_of
-
-Floats = NDArray[np.float32]
+from edgekit.runtime.cpu.decode import Floats, channels_of
 
 _SAMPLED_VALUES = 2048
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly on every axis of any shape
@@ -102,11 +100,11 @@ def _spread(frames: Sequence[NDArray[Any]]) -> float:
 def _in_fixed_order(spec: Spec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
     """Queries come out of a top-k inside the network, whose order the smallest rounding changes, so they are sorted."""
     head = spec.head
-    for level in head.levels if head and head.iou is None else ():
-        for span, _ in head.spans(level) if head and level.rows == 1 else ():
-            if span.output == name:
-                return np.sort(tensor, -2 if span.channels_last else -1)
-    return tensor
+    if head is None or head.iou is not None:
+        return tensor
+    spans = (span for level in head.levels if level.rows == 1 for span, _ in head.spans(level))
+    span = next((one for one in spans if one.output == name), None)
+    return tensor if span is None else np.sort(tensor, -2 if span.channels_last else -1)
 
 
 def _sampled(tensor: NDArray[Any]) -> Floats:

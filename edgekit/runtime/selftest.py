@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.bundle import Bundle, Manifest
-from edgekit.runtime.output_summary import Distances, Floats, Summary
+from edgekit.runtime.cpu.decode import Floats
+from edgekit.runtime.output_summary import Distances, Summary
 
 SELF_TEST_FILE = "selftest.npz"
 

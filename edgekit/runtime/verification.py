@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from edgekit.bundle import Graph, Spec
 from edgekit.errors import VerificationError
+from edgekit.runtime.cpu.decode import Floats
 from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.detections import Detections
 from edgekit.runtime.options import Options
-from edgekit.runtime.output_summary import Distances, Floats, Summary, spreads_of
+from edgekit.runtime.output_summary import Distances, Summary, spreads_of
 from edgekit.runtime.pipeline import Pipeline, stored_sample
 from edgekit.runtime.selftest import THRESHOLD, Expected, SelfTest
 
