@@ -11,7 +11,7 @@ from edgekit.media.images import find_images
 
 def locate_images(file_names: Sequence[str], folder: Path, file: Path) -> list[Path]:
     """Labelling tools often store a path from another machine or folder, so the end of a path also finds its image."""
-    written = [Path(PureWindowsPath(name).as_posix()) for name in file_names]
+    written = [written_path(name) for name in file_names]
     paths = {name: _inside(folder, name) for name in written}
     if lost := [name for name, path in paths.items() if path is None]:
         present = _by_path_end(folder)
@@ -34,8 +34,17 @@ def locate_images(file_names: Sequence[str], folder: Path, file: Path) -> list[P
     return found
 
 
+def written_path(text: object) -> Path:
+    """A path from a label or dataset file, which may have been written on Windows."""
+    return Path(PureWindowsPath(str(text)).as_posix())
+
+
+def absolute_path(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (links are kept)
+
+
 def _inside(folder: Path, name: Path) -> Path | None:
-    root, path = (Path(os.path.abspath(one)) for one in (folder, folder / name))  # noqa: PTH100 (links are kept)
+    root, path = absolute_path(folder), absolute_path(folder / name)
     if path.is_relative_to(root) and os.path.isfile(path):  # noqa: PTH113 (never raises)
         return folder / path.relative_to(root)
     return None

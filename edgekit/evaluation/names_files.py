@@ -1,13 +1,13 @@
 """Finding the file that holds a YOLO dataset's class names."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from edgekit.errors import InputError
+from edgekit.evaluation.locating import absolute_path, written_path
 from edgekit.media.names import YAML_SUFFIXES, dataset_settings, read_names
 
 _USUAL_NAMES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
@@ -21,8 +21,8 @@ _TELLING_PARTS = 3  # "pets/images/val" tells a dataset from others, and "images
 
 def find_names_file(labels: Path, images: Path, label_files: Iterable[Path]) -> Path | None:
     """A YAML file whose splits include `images`, or another list of classes, in the nearest folder that has one."""
-    images, taken = _absolute(images), set(map(_absolute, label_files))
-    near = [*_dataset_folders(_absolute(labels), "labels"), *_dataset_folders(images, "images")]
+    images, taken = absolute_path(images), set(map(absolute_path, label_files))
+    near = [*_dataset_folders(absolute_path(labels), "labels"), *_dataset_folders(images, "images")]
     for folder in dict.fromkeys([*near, *near[-1].parents[:2]]):
         entries = []
         with suppress(OSError):  # a folder above the dataset need not be readable
@@ -69,12 +69,12 @@ def _dataset_folders(folder: Path, usual_name: str) -> list[Path]:
 
 def _names_images(settings: Mapping[str, Any], folder: Path, images: Path) -> bool:
     """Whether a split of an Ultralytics YAML file in `folder` is `images`. Its paths may be another machine's."""
-    root = _written(settings.get("path", ""))
+    root = written_path(settings.get("path", ""))
     splits = [settings.get(key, []) for key in ("train", "val", "test")]
-    entries = [_written(entry) for split in splits for entry in (split if isinstance(split, list) else [split])]
+    entries = [written_path(entry) for split in splits for entry in (split if isinstance(split, list) else [split])]
     for start in (root, root.name, Path("datasets", root.name)):
         for entry in entries:
-            path = _absolute(folder / start / entry)
+            path = absolute_path(folder / start / entry)
             if path == images or (root / entry).parts[-_TELLING_PARTS:] == images.parts[-_TELLING_PARTS:]:
                 return True
             if path.suffix == ".txt" and path.parent != folder and path.parent in images.parents:  # a list of images
@@ -84,14 +84,6 @@ def _names_images(settings: Mapping[str, Any], folder: Path, images: Path) -> bo
 
 def _of_another_dataset(settings: Mapping[str, Any], folder: Path, images: Path) -> bool:
     """Whether a YAML file's `path` is elsewhere. One beside `images/` or its own `val` is of a renamed dataset."""
-    if _written(settings.get("path", "")).name in ("", "..", *images.parts) or folder not in images.parents:
+    if written_path(settings.get("path", "")).name in ("", "..", *images.parts) or folder not in images.parents:
         return False
-    return images.parts[len(folder.parts)] not in ("images", *_written(settings.get("val", "")).parts[:1])
-
-
-def _written(path: object) -> Path:
-    return Path(PureWindowsPath(str(path)).as_posix())
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (links are kept)
+    return images.parts[len(folder.parts)] not in ("images", *written_path(settings.get("val", "")).parts[:1])
