@@ -1,0 +1,98 @@
+"""Bundles made by the first release's own source, from this repository's history, still work as they did."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.bundle import Bundle
+from tests.conftest import ROOT
+from tests.released import results
+from tests.selftest.engines import right_engine, verdict_on, verdict_with
+from tests.support.cli import run_cli
+
+RELEASE = "e385386"
+MAKE = """
+import numpy as np, edgekit, results
+from edgekit import sample
+from pathlib import Path
+from edgekit.compiler.network import Network
+from tests.dense import toys
+from tests.support.shapes import HEIGHT, WIDTH, random_extras
+
+assert Path(edgekit.__file__).is_relative_to(Path.cwd())
+edgekit.convert(sample.MODEL, "int8", "int8", sample.save_scenes(Path("scenes"), count=12), max_drop=5, build=False)
+edgekit.convert(sample.MODEL, "fp32", "fp32", batch=2, build=False)
+for task, network in (("segment", toys.colours()), ("enhance", toys.brightener()), ("tensor", toys.policy())):
+    toys.bundle_of(network, task)
+recipe = {"color": "rgb", "mean": [0, 0, 0], "std": [255, 255, 255], "fit": "letterbox"}
+edgekit.convert(sample.MODEL, "decode", "fp32", decode=results.decode, build=False, **recipe)
+for kind in ("masks", "keypoints", "angle"):
+    # Random outputs, shifted by the image's mean.
+    spec, outputs = random_extras(np.random.default_rng(0), kind)
+    image = spec.recipes[0].input
+    shapes = ", ".join(f"float{list(array.shape)} {name}" for name, array in outputs.items())
+    sums = " ".join(f"{name} = Add({name}_base, mean)" for name in outputs)
+    text = f"(float[1,3,{HEIGHT},{WIDTH}] {image}) => ({shapes}) {{ mean = ReduceMean<keepdims=0>({image}) {sums} }}"
+    model = toys.graph(text, **{f"{name}_base": array for name, array in outputs.items()})
+    toys.bundle_of(Network(model, spec), kind)
+frame = sample.scene(0).image
+np.save("frame.npy", frame)
+for name in results.BUNDLES:
+    np.savez(f"{name}.npz", **results.results_of(Path(name), frame))
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASE, "edgekit", "tests"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    shutil.copy(results.__file__, folder)
+    subprocess.run([sys.executable, "-c", MAKE], cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("name", results.BUNDLES)
+def test_it_opens_whole_and_passes_its_self_test(released, name):
+    assert Bundle.open(released / name).manifest.format_version == 1
+    code, out, _ = run_cli("verify", released / name, "--device", "cpu")
+    assert (code, out[:5]) == (0, "PASS:")
+    if name != "decode":
+        assert ("Not checked: detections" in out) == (name in results.DETECTORS)
+
+
+@pytest.mark.parametrize("name", results.BUNDLES)
+def test_it_gives_exactly_what_it_gave(released, name):
+    now = results.results_of(released / name, np.load(released / "frame.npy"))
+    with np.load(released / f"{name}.npz") as then:
+        assert set(now) == set(then)
+        for field, array in now.items():
+            np.testing.assert_array_equal(array, then[field], err_msg=field, strict=True)
+
+
+@pytest.mark.parametrize("name", results.BUNDLES)
+def test_it_can_be_inspected(released, name):
+    code, out, _ = run_cli("inspect", released / name)
+    assert code == 0
+    assert "model.onnx" in out
+
+
+@pytest.mark.parametrize("name", ["int8", "fp32"])
+def test_a_detector_switches_to_it(released, name):
+    with np.load(released / f"{name}.npz") as then, edgekit.Detector(released / "masks", device="cpu") as detector:
+        detector.reload(released / name)
+        np.testing.assert_array_equal(detector(np.load(released / "frame.npy")).xyxy, then["xyxy"])
+
+
+@pytest.mark.parametrize("name", ["int8", "fp32"])
+def test_tf32_passes_and_a_fault_fails(released, name):
+    bundle = Bundle.open(released / name)
+    assert verdict_on(bundle, *right_engine(bundle, "TF32"))["passed"]
+    assert not verdict_with(bundle, "input shifted right", "fp32")["passed"]
