@@ -12,7 +12,8 @@ EXTRAS := convert,$(or $(JETPACK),opencv)
 GPU_PYTHON ?= $(firstword $(wildcard $(VENV)-bench/bin/python $(BIN)/python) $(PYTHON))
 # Two test processes of one thread each are faster than one of two.
 ONE_THREAD := EDGEKIT_THREADS=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
-KERNEL_TESTS := tests/cuda/test_kernels.py tests/dense/test_kernels.py tests/extras/test_kernels.py tests/layers/test_gpu.py
+KERNEL_TESTS := tests/runtime/cuda/test_kernels.py tests/tasks/dense/test_kernels.py \
+	tests/tasks/detection/test_extras_kernels.py tests/layers/test_gpu.py
 
 # The camera tests start GStreamer's RTSP server, and decode with its plugins.
 SYSTEM_PACKAGES := python3-gi gir1.2-gst-rtsp-server-1.0 gstreamer1.0-plugins-base gstreamer1.0-plugins-good gstreamer1.0-plugins-bad
@@ -33,7 +34,7 @@ test-install: $(VENV)/.development
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
 	$(ONE_THREAD) $(VENV)-jetpack6/bin/python -m pytest --numprocesses 2 --dist loadfile \
-		tests/runtime tests/bundle tests/cuda tests/backends \
+		tests/runtime tests/api/test_detector.py tests/bundle tests/backends \
 		$(addprefix --ignore tests/backends/,test_real_models.py test_fallback.py)
 
 # The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs

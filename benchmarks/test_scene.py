@@ -11,9 +11,9 @@ from benchmarks.cpu.conftest import ultralytics  # noqa: F401 (a fixture)
 from benchmarks.harness import Row
 from edgekit.evaluation import match_classes, read_coco, read_labelled_image
 from edgekit.runtime import tiling
-from edgekit.runtime.cpu.nms import iou
 from edgekit.runtime.tiling import regions
 from edgekit.scene import FisheyeCamera, Lens, MemoryMap, Pose
+from edgekit.tasks.detection.nms import iou
 
 TILE = 640
 CELL, GRID = (544, 416), 4  # a 2176x1664 mosaic, which both cut into the same twelve tiles

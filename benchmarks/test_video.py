@@ -10,7 +10,7 @@ import pytest
 
 import edgekit
 from benchmarks.harness import Row
-from edgekit.media.video import Video
+from edgekit.video.video_file import Video
 from tests.video import conftest as shared
 from tests.video.rig import own_port, write_clip
 

@@ -19,14 +19,14 @@ import onnx
 
 import edgekit
 from calibration.sources import SOURCES, Array
-from edgekit.backends.cpu import Session
-from edgekit.bundle import Spec, write_file
+from edgekit.backends.onnx_runtime import Session
+from edgekit.bundle import ModelSpec, write_file
 from edgekit.compiler.int8 import read_labelled
 from edgekit.compiler.network import Network
 from edgekit.evaluation import COCO_OPTIONS, read_labelled_image, score_matched
 from edgekit.media.images import find_images, read_image
-from edgekit.runtime.cpu.postprocess import postprocess
-from edgekit.runtime.cpu.preprocess import feed_of
+from edgekit.runtime.preprocess import feed_of
+from edgekit.tasks.detection.postprocess import postprocess
 
 Cell = dict[str, Any]
 
@@ -105,7 +105,7 @@ class Study:
 
     def score_with_own_decoding(self, model: str, path: Path) -> float:
         source, session = SOURCES[model], Session(path.read_bytes())
-        spec, options = Spec((source.recipe,), None, self.names), COCO_OPTIONS._replace(iou=source.iou)
+        spec, options = ModelSpec((source.recipe,), None, self.names), COCO_OPTIONS._replace(iou=source.iou)
         found = []
         for image in map(read_labelled_image, self.labelled.dataset.images):
             outputs = {name: rows[0].astype(np.float32) for name, rows in session.run(self.feed(model, image)).items()}

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from edgekit.errors import EdgekitError
 
 if TYPE_CHECKING:
-    from edgekit.conversion import convert, export
-    from edgekit.detector import Detector
-    from edgekit.runtime.detections import Detections
-    from edgekit.runtime.drawing import draw
-    from edgekit.runtime.engine import Engine
-    from edgekit.runtime.maps import Maps
-    from edgekit.runtime.segmenter import Enhancer, Segmenter
+    from edgekit.api.conversion import convert, export
+    from edgekit.api.detector import Detector
+    from edgekit.api.engine import Engine
+    from edgekit.api.segmenter import Enhancer, Segmenter
     from edgekit.runtime.tiling import Tiling
+    from edgekit.tasks.dense.maps import Maps
+    from edgekit.tasks.detection.detections import Detections
+    from edgekit.tasks.detection.drawing import draw
     from edgekit.video.events import Event, Health
 
 __all__ = [
@@ -34,18 +34,18 @@ __all__ = [
 
 # Loaded on first use, so that a command or an application pays only for what it calls.
 _HOMES = {
-    "Detections": "runtime.detections",
-    "Detector": "detector",
-    "Engine": "runtime.engine",
-    "Enhancer": "runtime.segmenter",
+    "Detections": "tasks.detection.detections",
+    "Detector": "api.detector",
+    "Engine": "api.engine",
+    "Enhancer": "api.segmenter",
     "Event": "video.events",
     "Health": "video.events",
-    "Maps": "runtime.maps",
-    "Segmenter": "runtime.segmenter",
+    "Maps": "tasks.dense.maps",
+    "Segmenter": "api.segmenter",
     "Tiling": "runtime.tiling",
-    "convert": "conversion",
-    "draw": "runtime.drawing",
-    "export": "conversion",
+    "convert": "api.conversion",
+    "draw": "tasks.detection.drawing",
+    "export": "api.conversion",
 }
 
 

@@ -1,6 +1,9 @@
+import cv2
 import pytest
 from hypothesis import HealthCheck, settings
 
+import edgekit
+from edgekit import sample
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.device import find_gpu
 from tests.support.fixtures import ROOT, data, private_cache  # noqa: F401
@@ -18,3 +21,45 @@ def pytest_runtest_setup(item):
         pytest.skip("no NVIDIA GPU")
     if "tensorrt" in needs and not installed_module():
         pytest.skip("no TensorRT")
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for seed in range(1, 4):
+        cv2.imwrite(str(folder / f"{seed}.png"), sample.scene(seed).image)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sample_bundle(scenes, tmp_path_factory):
+    return edgekit.convert(sample.MODEL, tmp_path_factory.mktemp("sample") / "bundle", calib=scenes, build=False)
+
+
+@pytest.fixture(scope="module")
+def simplifier_in_process():
+    """Its child process would take longer than all the rest of a toy's conversion."""
+    import onnx
+    import onnxsim
+
+    from edgekit import graphs
+    from edgekit.compiler import passes
+    from edgekit.compiler.network import Network
+
+    def simplify(network):
+        model = onnxsim.simplify(onnx.load_from_string(network.model.SerializeToString()))[0]
+        return Network(graphs.finish(graphs.edit(model)), network.spec)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "simplify", simplify)
+        yield
+
+
+@pytest.fixture(scope="module")
+def ultralytics(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("peer")
+        for name, value in {"AUTOINSTALL": "false", "OFFLINE": "true", "CONFIG_DIR": str(folder)}.items():
+            patch.setenv(f"YOLO_{name}", value)
+        patch.chdir(folder)
+        yield pytest.importorskip("ultralytics")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from edgekit.compiler.source.checkpoints import export_checkpoint
+from edgekit.compiler.importer.checkpoints import export_checkpoint
 from edgekit.errors import EdgekitError, needing_extras
 from edgekit.scene.arguments import extra
 from tests.support.cli import run_cli
@@ -61,7 +61,7 @@ def test_a_late_import_in_a_package_shows_why_it_failed(install, fault, message)
 def test_a_command_gives_the_cause_as_one_message(install, monkeypatch, tmp_path):
     install("huggingface_hub", "import a_dependency_of_its_own")
     for module in ("hub", "repository"):
-        monkeypatch.delitem(sys.modules, f"edgekit.compiler.source.{module}", raising=False)
+        monkeypatch.delitem(sys.modules, f"edgekit.compiler.importer.{module}", raising=False)
     outcome = run_cli("convert", "hf://owner/name", "-o", tmp_path / "out.edgekit")
     assert outcome.code == 1
     assert "No module named 'a_dependency_of_its_own'" in outcome.err

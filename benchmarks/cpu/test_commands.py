@@ -11,7 +11,7 @@ from benchmarks.cpu.frames import FULL_HD
 from edgekit import sample
 from edgekit.evaluation import read_coco
 from edgekit.media.images import read_image
-from edgekit.media.video import Video
+from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 
 WHOLE = {"blocks": 3, "calls": 1, "warmup": 0}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.cpu.frames import in_turn
-from edgekit.runtime.cpu.decode import Candidates
-from edgekit.runtime.cpu.nms import suppress
+from edgekit.tasks.detection.decode import Candidates
+from edgekit.tasks.detection.nms import suppress
 from tests.support.shapes import turned_crowd
 
 CALLS = {"blocks": 8, "calls": 16}

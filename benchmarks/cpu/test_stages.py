@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import Row, Timing, alternate, rows_of
-from edgekit.runtime.cpu.decode import Candidates
-from edgekit.runtime.cpu.nms import suppress
+from edgekit.tasks.detection.decode import Candidates
+from edgekit.tasks.detection.nms import suppress
 from tests.support.crowds import crowd
 
 PEER_STAGES = {"preprocess": "preprocess", "network": "inference", "postprocess": "postprocess"}

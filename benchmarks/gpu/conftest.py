@@ -25,9 +25,9 @@ def executor(request):
         return "PyTorch", TorchExecutor
     if not installed_module():
         pytest.skip("no TensorRT")
+    from edgekit.backends.cuda.gpu import Gpu
     from edgekit.backends.tensorrt.builder import build_plan
-    from edgekit.backends.tensorrt.executor import TensorRTExecutor
-    from edgekit.runtime.cuda.gpu import Gpu
+    from edgekit.backends.tensorrt.execution import TensorRTExecutor
 
     plan_of = functools.cache(build_plan)
 

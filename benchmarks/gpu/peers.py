@@ -10,7 +10,7 @@ import torch
 import torchvision
 from torch.nn import functional
 
-from edgekit.runtime.cuda.gpu import Gpu
+from edgekit.backends.cuda.gpu import Gpu
 
 
 def whole_graph_in_half(path):

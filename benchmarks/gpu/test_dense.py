@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from edgekit.bundle import Map, Recipe, Spec
-from edgekit.runtime.cuda.gpu import Gpu
-from edgekit.runtime.cuda.pipeline import CudaPipeline
+from edgekit.backends.cuda.gpu import Gpu
+from edgekit.bundle import Map, ModelSpec, Recipe
+from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
-from edgekit.runtime.options import Options
+from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor
 
 torch = pytest.importorskip("torch")
@@ -32,14 +32,14 @@ CASES = {
 def test_resizing_back_to_1080p(compare, case):
     """Ours is a whole call on a frame in device memory, so it also holds the pre-processing."""
     (one, finish), gpu = CASES[case], Gpu()
-    spec = Spec((Recipe("image", 512, 288),), None, (), maps=(one,))
+    spec = ModelSpec((Recipe("image", 512, 288),), None, (), maps=(one,))
     tensor = np.random.default_rng(0).random((1, one.channels, one.height, one.width), np.float32)
-    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), spec, Options())
+    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), spec, CallOptions())
     batch = [[describe(pipeline.adopt(torch.zeros((1080, 1920, 3), dtype=torch.uint8, device="cuda")))]]
     on_gpu = torch.from_numpy(tensor).cuda()
 
     def ours():
-        return pipeline.run(batch, Options())[0][0]
+        return pipeline.run(batch, CallOptions())[0][0]
 
     def in_pytorch():
         result = finish(torch.nn.functional.interpolate(on_gpu, (1080, 1920), mode="bilinear")[0])

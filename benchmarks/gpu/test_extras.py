@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import edgekit
-from edgekit.backends.cpu import Session
-from edgekit.runtime.cpu.postprocess import postprocess
-from edgekit.runtime.cpu.preprocess import feed_of
-from edgekit.runtime.cuda.gpu import Gpu
-from edgekit.runtime.cuda.pipeline import CudaPipeline
+from edgekit.backends.cuda.gpu import Gpu
+from edgekit.backends.onnx_runtime import Session
+from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
-from edgekit.runtime.options import Options
+from edgekit.runtime.preprocess import feed_of
+from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor
 from tests.support.shapes import assert_same_shapes, boxes_only, first_image, random_extras
 
@@ -38,14 +38,14 @@ def test_a_real_models_outputs(compare, data, photos, tmp_path, name):
     bundle = edgekit.convert(data / f"models/{name}.onnx", tmp_path / name, "fp32", frame=(1920, 1080), build=False)
     spec, session = bundle.manifest.spec, Session(bundle.read("model.onnx"))
     runs = [(session.run(feed_of([photo], spec.recipes)), photo) for photo in photos[:8]]
-    outputs, photo = max(runs, key=lambda run: len(postprocess(first_image(run[0]), spec, Options())))
-    calls = contenders(spec, outputs, photo, Options())
+    outputs, photo = max(runs, key=lambda run: len(postprocess(first_image(run[0]), spec, CallOptions())))
+    calls = contenders(spec, outputs, photo, CallOptions())
     compare(f"Outside the network, {name}, 1080p, {len(calls['edgekit']())} objects", calls, **CALLS)
 
 
 @pytest.mark.parametrize("conf", [0.7, 0.25])
 def test_rotated_nms(compare, conf):
     spec, outputs = random_extras(np.random.default_rng(0), "angle", strides=(2, 4), reach=4, bias=-1)
-    count = len(postprocess(first_image(outputs), spec, Options(conf, max_det=10_000, suppress=False)))
-    calls = contenders(spec, outputs, np.zeros((96, 128), np.uint8), Options(conf))
+    count = len(postprocess(first_image(outputs), spec, CallOptions(conf, max_det=10_000, suppress=False)))
+    calls = contenders(spec, outputs, np.zeros((96, 128), np.uint8), CallOptions(conf))
     compare(f"Decode and rotated NMS, {count:,} candidates, best 300", calls, **CALLS | {"calls": 10, "warmup": 2})

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import Row, Timing
-from edgekit.backends.cpu import Session
+from edgekit.backends.cuda.gpu import Gpu
+from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Recipe
-from edgekit.runtime.cpu.preprocess import feed_of
-from edgekit.runtime.cuda.gpu import Gpu
-from edgekit.runtime.cuda.pipeline import CudaPipeline
+from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
-from edgekit.runtime.options import Options
+from edgekit.runtime.preprocess import feed_of
+from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor, detector_with
 from tests.support.crowds import crowd, listed
 
@@ -93,7 +93,11 @@ def test_outside_the_network_from_device_memory(compare, without_network, photos
 def test_decode_and_nms(compare, count, classes, max_det):
     """Ours is a whole call on a tiny frame: thresholding, decoding, NMS and the read-back."""
     boxes, scores, class_id = crowd(np.random.default_rng(count), count, classes)
-    gpu, options, (spec, outputs) = Gpu(), Options(max_det=max_det), listed(boxes, scores, class_id, classes, iou=0.7)
+    gpu, options, (spec, outputs) = (
+        Gpu(),
+        CallOptions(max_det=max_det),
+        listed(boxes, scores, class_id, classes, iou=0.7),
+    )
     pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), spec, options)
     batch = [[describe(pipeline.adopt(torch.zeros((1024, 1024), dtype=torch.uint8, device="cuda")))]]
     on_gpu = [torch.from_numpy(array).cuda() for array in (boxes, scores, class_id)]

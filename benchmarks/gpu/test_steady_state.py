@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import Row
+from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.tensorrt.library import installed_module
-from edgekit.runtime.cuda.gpu import Gpu
 from tests.support.backends import detector_with
 from tests.support.toys import picture, toy_bundle
 

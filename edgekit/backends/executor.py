@@ -1,6 +1,6 @@
 """The narrow interface between the CUDA pipeline and whatever runs the network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,7 +23,7 @@ class Device(Protocol):
         """Device memory with a `ptr`, which lasts until it is dropped."""
 
 
-class Network(Protocol):
+class Signature(Protocol):
     """A loaded network's tensors."""
 
     inputs: dict[str, TensorType]
@@ -31,10 +31,14 @@ class Network(Protocol):
     fixed_batch: int | None  # None: the batch axis is free
 
 
-class Executor(Network, Protocol):
+class Executor(Signature, Protocol):
     """A network on a GPU."""
 
     capturable: bool  # in a CUDA graph
 
     def bind(self, batch: int, pointers: Mapping[str, int]) -> Callable[[int], None]:
         """Tie every tensor to dense device memory. The result enqueues one run on the stream that it is given."""
+
+
+Sample = Sequence[NDArray[Any]]
+"""A BGR or grey image for each of the network's inputs or, for an Engine, a tensor without its batch axis."""

@@ -1,31 +1,28 @@
 """The bundle: the one thing that the compiler and the runtime share."""
 
-from edgekit.bundle.cache import cache_folder
-from edgekit.bundle.extras import Extras
-from edgekit.bundle.head import Head, Level, Span
-from edgekit.bundle.manifest import Graph, Manifest, Origin, Precision, Spec
-from edgekit.bundle.reader import Bundle, sha256
+from edgekit.bundle.head import Extras, Head, Level, Span
+from edgekit.bundle.manifest import GraphVariant, Manifest, Precision
+from edgekit.bundle.reader import Bundle, sha256, with_one_version
 from edgekit.bundle.recipe import Placement, Recipe
-from edgekit.bundle.tasks import Map, Scaling, Task, TensorInput
-from edgekit.bundle.versions import with_one_version
-from edgekit.bundle.writer import publishing, write_bundle, write_file
+from edgekit.bundle.spec import Map, ModelSpec, Origin, Scaling, TaskName, TensorInput
+from edgekit.bundle.writer import cache_folder, publishing, write_bundle, write_file
 
 __all__ = [
     "Bundle",
     "Extras",
-    "Graph",
+    "GraphVariant",
     "Head",
     "Level",
     "Manifest",
     "Map",
+    "ModelSpec",
     "Origin",
     "Placement",
     "Precision",
     "Recipe",
     "Scaling",
     "Span",
-    "Spec",
-    "Task",
+    "TaskName",
     "TensorInput",
     "cache_folder",
     "publishing",

@@ -1,70 +1,18 @@
 """What `manifest.json` holds."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, Literal
 
-from edgekit.bundle.head import Head
-from edgekit.bundle.recipe import Recipe
-from edgekit.bundle.tasks import Map, Scaling, Task, TensorInput
+from edgekit.bundle.spec import ModelSpec
 
 FORMAT = "edgekit-bundle"
 FORMAT_VERSION = 2
-MAX_BATCH = 64
 
 Precision = Literal["fp32", "fp16", "int8"]
-Origin = Literal["given", "read", "measured", "assumed"]
 
 
 @dataclass(frozen=True)
-class Spec:
-    """All that is particular to a model, apart from its graph."""
-
-    recipes: tuple[Recipe, ...]  # one an image input; boxes are in the pixels of the first one's frame
-    head: Head | None  # None: it is no detector, or the application brings its own decode function
-    names: tuple[str, ...]
-    batch: int = 1  # the most images that one run takes; a graph's batch axis is this number, or free
-    origins: dict[str, Origin] = field(default_factory=dict)  # by setting: "color", "fit", "anchors", "names"...
-    frame: tuple[int, int] | None = None  # the camera's width and height, where the input was fitted to them
-    maps: tuple[Map, ...] = ()  # a segmenter's or an enhancer's outputs
-    scaling: Scaling | None = None  # of 16-bit frames
-    tensors: tuple[TensorInput, ...] = ()  # an Engine's inputs, in place of recipes
-    unbatched: bool = False  # the source's tensors have no batch axis, and the graph's have one more axis, of 1
-
-    def __post_init__(self) -> None:
-        if bool(self.recipes) == bool(self.tensors) or not 1 <= self.batch <= MAX_BATCH:
-            raise ValueError(f"a model needs an input and a batch from 1 to {MAX_BATCH}")
-        if self.frame and min(self.frame) < 1:
-            raise ValueError("a frame's sides must be positive")
-        if self.head and len(self.names) != self.head.classes:
-            raise ValueError(f"there are {len(self.names)} class names for {self.head.classes} classes")
-
-    @property
-    def task(self) -> Task:
-        if self.maps:
-            return "enhance" if self.maps[0].kind == "image" else "segment"
-        return "tensor" if self.tensors else "detect"
-
-    @property
-    def inputs(self) -> Sequence[Recipe | TensorInput]:
-        return self.recipes or self.tensors
-
-    def check_fits(self, inputs: Mapping[str, Sequence[int]], outputs: Mapping[str, Sequence[int]]) -> None:
-        """Raise ValueError unless a network has the tensors described here. Shapes have no batch axis."""
-        described = {recipe.input: recipe.shape for recipe in self.inputs}
-        actual = {name: tuple(shape) for name, shape in inputs.items()}
-        if described != actual:
-            raise ValueError(f"the recipe makes {described}, but the network takes {actual}")
-        if self.head:
-            self.head.check_fits(outputs)
-        for one in self.maps:
-            if prod(outputs.get(one.output, ())) != one.channels * one.height * one.width:
-                raise ValueError(f"the network has no {one.channels}x{one.height}x{one.width} output {one.output!r}")
-
-
-@dataclass(frozen=True)
-class Graph:
+class GraphVariant:
     """One ready form of the network. All of a bundle's graphs have the same input and output names and shapes."""
 
     file: str
@@ -81,8 +29,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Manifest:
-    spec: Spec
-    graphs: tuple[Graph, ...]
+    spec: ModelSpec
+    graphs: tuple[GraphVariant, ...]
     source_sha256: str
     report: dict[str, Any] = field(default_factory=dict)  # what convert did and measured; nothing runs by it
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of every other file, filled in when writing

@@ -151,3 +151,9 @@ def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders atomically. Only Linux can, and not on every file system."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(rename and rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("EDGEKIT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgekit"

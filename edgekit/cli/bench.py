@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.options import Conf, Device, Model
+from edgekit.cli.parameters import Conf, Device, Model
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
+    from edgekit.benchmark.bench_report import Report
     from edgekit.bundle import Scaling
-    from edgekit.evaluation.report import Report
 
 _FRAMES = 8
 _FULL_HD = (1920, 1080)
@@ -41,11 +41,10 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
 ) -> None:
     """Time a model from frame to result, in a tight loop and at a camera's pace."""
-    from edgekit.evaluation.conditions import conditions, resident_megabytes
-    from edgekit.evaluation.latency import measure
-    from edgekit.evaluation.report import Report
+    from edgekit.arguments import parse_size
+    from edgekit.benchmark.bench_report import Report, conditions, resident_megabytes
+    from edgekit.benchmark.latency import measure
     from edgekit.media.limits import MAX_PIXELS
-    from edgekit.runtime.arguments import parse_size
 
     if not (fps == 0 or 0.01 <= fps <= 10_000) or not 0 < seconds < math.inf:
         raise InputError(f"A run of {seconds:g} s at {fps:g} fps is not possible. Give positive --seconds and --fps.")
@@ -92,8 +91,8 @@ def _open(model: str, conf: float, device: str) -> Any:
 def _read(source: str, size: tuple[int, int] | None, scaling: "Scaling | None") -> list[Any]:
     import cv2
 
-    from edgekit.media.sources import find_sources, read_frames
-    from edgekit.runtime.arguments import refuse_camera
+    from edgekit.media.cameras import refuse_camera
+    from edgekit.video.sources import find_sources, read_frames
 
     refuse_camera(source, "Record some of it, and pass that as --source.")
     with closing(read_frames(find_sources([source]), console.note, scaling)) as read:

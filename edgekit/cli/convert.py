@@ -10,8 +10,8 @@ from edgekit.cli import console
 from edgekit.cli import recipe_options as given
 
 if TYPE_CHECKING:
-    from edgekit.bundle import Manifest, Spec, Task
-    from edgekit.compiler.convert import Converted
+    from edgekit.bundle import Manifest, ModelSpec, TaskName
+    from edgekit.compiler.pipeline import Converted
 
 
 def command(
@@ -47,16 +47,16 @@ def command(
     recipe: given.RecipeFile = None,
 ) -> None:
     """Make a verified bundle of a trained model, and an engine where TensorRT is present."""
-    from edgekit.compiler.convert import convert
-    from edgekit.compiler.settings import Settings, parse_outputs, parse_scaling
-    from edgekit.runtime.arguments import parse_size
-    from edgekit.runtime.engines import refuse_fallback
+    from edgekit.arguments import parse_size
+    from edgekit.compiler.options import ConvertOptions, parse_outputs, parse_scaling
+    from edgekit.compiler.pipeline import convert
+    from edgekit.runtime.build import refuse_fallback
 
-    settings = Settings(
+    settings = ConvertOptions(
         precision=precision.lower(),
         calib=calib,
         frame=parse_size("frame", frame),
-        task=cast("Task", task.lower()),
+        task=cast("TaskName", task.lower()),
         outputs=parse_outputs(outputs),
         thermal=parse_scaling(thermal),
         batch=batch,
@@ -81,7 +81,7 @@ def command(
 
 
 def show(converted: "Converted", output: Path) -> None:
-    from edgekit.compiler.forms import REPORT_PAGE
+    from edgekit.compiler.bundle_builder import REPORT_PAGE
 
     manifest = converted.bundle.manifest
     for note in (*manifest.report["notes"], *manifest.report["blockers"]):
@@ -120,12 +120,12 @@ def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     yield from report.get("int8_rows", ())
 
 
-def task_rows(spec: "Spec") -> Iterator[tuple[str, str]]:
+def task_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
     """What a model that is no detector takes and gives."""
-    from edgekit.bundle.tasks import RUNNERS
+    from edgekit.bundle.spec import RUNNERS
 
     if spec.task != "detect":
-        yield "Task", f"{spec.task}, run by edgekit.{RUNNERS[spec.task]}"
+        yield "TaskName", f"{spec.task}, run by edgekit.{RUNNERS[spec.task]}"
     for tensor in spec.tensors:
         shape = ", ".join(map(str, tensor.shape if spec.unbatched else ("N", *tensor.shape)))
         yield "Input", f"{tensor.input}: {tensor.dtype} [{shape}]"

@@ -10,7 +10,7 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.convert import show
-from edgekit.cli.options import Device
+from edgekit.cli.parameters import Device
 from edgekit.errors import BundleError
 
 _FRAME = (1280, 720)
@@ -28,15 +28,15 @@ def command(
 
     from edgekit import Detector, sample
     from edgekit.bundle import write_file
-    from edgekit.compiler.convert import convert
-    from edgekit.compiler.settings import Settings
-    from edgekit.runtime.drawing import draw
+    from edgekit.compiler.options import ConvertOptions
+    from edgekit.compiler.pipeline import convert
+    from edgekit.tasks.detection.drawing import draw
 
     bundle, picture = output / "runway-debris.edgekit", output / "detections.jpg"
     console.say("A runway-debris detector that was trained on generated scenes only, and is shown one more.", "bold")
     with tempfile.TemporaryDirectory(prefix="edgekit-") as frames, console.progress_bar() as progress:
         sample.save_scenes(Path(frames), *_FRAME)
-        settings = Settings(precision="int8", calib=frames, frame=_FRAME, build=device != "cpu")
+        settings = ConvertOptions(precision="int8", calib=frames, frame=_FRAME, build=device != "cpu")
         converted = convert(sample.MODEL, bundle, settings, progress)
     show(converted, bundle)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.options import Conf, Device, Model
+from edgekit.cli.parameters import Conf, Device, Model
 from edgekit.errors import InputError
 from edgekit.progress import silent
 
@@ -32,10 +32,11 @@ def command(
 ) -> None:
     """Find objects in images, folders, videos and cameras. Ctrl-C stops it, and keeps what was saved."""
     from edgekit import Detector, Tiling
+    from edgekit.arguments import parse_classes
     from edgekit.cli.detect_run import Run
-    from edgekit.media.saving import Saver
-    from edgekit.media.sources import find_sources
-    from edgekit.runtime.arguments import parse_classes, refuse_camera
+    from edgekit.media.cameras import refuse_camera
+    from edgekit.video.saving import Saver
+    from edgekit.video.sources import find_sources
 
     refuse_camera(model, "Name the model first, then the sources.")
     for value in (classes, tile, save, decoder, device):

@@ -8,15 +8,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from edgekit.api.detector import Detector
 from edgekit.cli import console
-from edgekit.detector import Detector
 from edgekit.errors import InputError
-from edgekit.media.saving import Saver, UnsavedError
-from edgekit.media.sources import Source, by_name, read_frames
 from edgekit.progress import Progress
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.drawing import draw
 from edgekit.runtime.streaming import detect_each
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.drawing import draw
+from edgekit.video.saving import Saver, UnsavedError
+from edgekit.video.sources import Source, by_name, read_frames
 
 
 class Run:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgekit.cli import console, eval_masks
-from edgekit.cli.options import Device
+from edgekit.cli.parameters import Device
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:

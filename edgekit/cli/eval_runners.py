@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgekit import detector
+from edgekit.api import detector, segmenter
 from edgekit.bundle import Bundle, Precision
 from edgekit.cli import console
 from edgekit.errors import needing_extras
-from edgekit.runtime import segmenter
-from edgekit.runtime.cpu.pipeline import CpuPipeline
+from edgekit.runtime.cpu_pipeline import CpuPipeline
 from edgekit.runtime.loading import Loaded
 from edgekit.runtime.runner import Runner
 
@@ -62,7 +61,7 @@ class _Scored(Runner):
         with needing_extras():
             import onnx
 
-            from edgekit.compiler.half import with_half_rounding
+            from edgekit.compiler.fp16 import with_half_rounding
             from edgekit.compiler.network import Network
 
         rounded = with_half_rounding(Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec))

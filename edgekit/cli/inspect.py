@@ -13,7 +13,7 @@ from edgekit.cli.convert import print_pairs, task_rows
 from edgekit.errors import ModelError
 
 if TYPE_CHECKING:
-    from edgekit.bundle import Spec, Task
+    from edgekit.bundle import ModelSpec, TaskName
     from edgekit.compiler.inspection import Inspection
 
 _NAMES_SHOWN = 8
@@ -38,11 +38,11 @@ def command(
 ) -> None:
     """Show what a model is, and all that would stop it on a Jetson. Needs no GPU."""
     from edgekit.compiler.inspection import inspect
-    from edgekit.compiler.settings import Settings, parse_outputs, parse_scaling
+    from edgekit.compiler.options import ConvertOptions, parse_outputs, parse_scaling
 
-    settings = Settings(
+    settings = ConvertOptions(
         calib=calib,
-        task=cast("Task", task.lower()),
+        task=cast("TaskName", task.lower()),
         outputs=parse_outputs(outputs),
         thermal=parse_scaling(thermal),
         overrides=given.overrides(color, mean, std, fit, names, size, recipe),
@@ -78,7 +78,7 @@ def _rows(found: "Inspection") -> Iterator[tuple[str, str]]:
     yield from _under("Notes", found.notes)
 
 
-def _spec_rows(spec: "Spec") -> Iterator[tuple[str, str]]:
+def _spec_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
     def marked(setting: str, text: str) -> str:
         return f"{text} ({spec.origins[setting]})" if setting in spec.origins else text
 

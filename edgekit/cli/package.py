@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.options import Conf
+from edgekit.cli.parameters import Conf
 
 
 def command(
@@ -16,8 +16,8 @@ def command(
     conf: Conf = 0.25,
 ) -> None:
     """Write a self-contained ONNX model, as a Triton model repository or with a DeepStream configuration."""
+    from edgekit.arguments import fraction
     from edgekit.bundle import with_one_version
-    from edgekit.runtime.arguments import fraction
     from edgekit.serving.package import package
 
     conf = fraction("--conf", conf)

@@ -8,7 +8,7 @@ import typer
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
-    from edgekit.compiler.recipes import Overrides
+    from edgekit.compiler.preprocessing import Overrides
 
 Calib = Annotated[
     Path | None,
@@ -35,8 +35,8 @@ RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML fi
 def overrides(
     color: Color, mean: Mean, std: Std, fit: Fit, names: Names, size: Size, recipe: RecipeFile
 ) -> "Overrides":
-    from edgekit.compiler.recipes import Overrides
-    from edgekit.runtime.arguments import parse_size
+    from edgekit.arguments import parse_size
+    from edgekit.compiler.preprocessing import Overrides
 
     sides = parse_size("size", size, square=True)
     return Overrides(color, _numbers("mean", mean), _numbers("std", std), fit, names, sides, recipe)

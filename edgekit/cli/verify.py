@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.options import Device
+from edgekit.cli.parameters import Device
 from edgekit.errors import EdgekitError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.network import Network
 
 _FLOAT32_BITS = 23

@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.backends.executor import Sample
 from edgekit.compiler.network import Network
 from edgekit.errors import InferenceError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.options import Options
-from edgekit.runtime.selftest import Images
+from edgekit.tasks.task import CallOptions
 
 _FRAMES = 3
 _TARGET_SCORE = 0.7
@@ -20,16 +20,16 @@ _MOST_STEPS = 60
 _PATIENCE, _GAIN = 20, 1.02  # a frame is left when so many steps did not raise its score by this factor
 _SHAPES_A_STEP = 3
 _SYMMETRIC_SHARE = 0.7  # most objects look alike on their left and right
-_BEST_BOX = Options(conf=1e-6, max_det=1, suppress=False)
+_BEST_BOX = CallOptions(conf=1e-6, max_det=1, suppress=False)
 
 
 class _Scored(NamedTuple):
-    images: Images
+    images: Sample
     score: float
     xyxy: NDArray[np.float32]
 
 
-def search_frames(network: Network, starts: Sequence[Images], progress: Progress) -> list[Images]:
+def search_frames(network: Network, starts: Sequence[Sample], progress: Progress) -> list[Sample]:
     """The best few of `starts`, each improved by hill climbing on its top score until that is high or stays put."""
     random = np.random.default_rng(0)
     best = sorted((_scored(network, images) for images in starts), key=lambda one: -one.score)[:_FRAMES]
@@ -47,14 +47,14 @@ def search_frames(network: Network, starts: Sequence[Images], progress: Progress
     return [one.images for one in best]
 
 
-def _scored(network: Network, images: Images) -> _Scored:
+def _scored(network: Network, images: Sample) -> _Scored:
     with suppress(InferenceError):  # NaN
         if len(found := network.detect(images, _BEST_BOX)):
             return _Scored(images, float(found.confidence[0]), found.xyxy[0])
     return _Scored(images, 0.0, np.array([0, 0, *images[0].shape[1::-1]], np.float32))
 
 
-def _painted(images: Images, xyxy: NDArray[np.float32], random: np.random.Generator) -> Images:
+def _painted(images: Sample, xyxy: NDArray[np.float32], random: np.random.Generator) -> Sample:
     """A copy with a few translucent ellipses around this box, at the same place in each input's frame."""
     centre, size = (xyxy[:2] + xyxy[2:]) / 2, np.maximum(xyxy[2:] - xyxy[:2], 8)
     frames = list(images)

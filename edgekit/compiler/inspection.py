@@ -8,14 +8,15 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from edgekit.bundle import Bundle, Graph, Spec, with_one_version
-from edgekit.compiler import fusion, graphs, passes, remarks, tasks
-from edgekit.compiler.half import half_risks
+from edgekit import graphs
+from edgekit.bundle import Bundle, GraphVariant, ModelSpec, with_one_version
+from edgekit.compiler import analysers, diagnostics, fusion, passes
+from edgekit.compiler.fp16 import half_risks
+from edgekit.compiler.importer import files, read_source
 from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.operators import OLDEST_JETPACK, Blocker, find_blockers, tensorrt_of
-from edgekit.compiler.recipes import Overrides
-from edgekit.compiler.settings import Settings, StrPath
-from edgekit.compiler.source import files, read_source
+from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.preprocessing import Overrides
 from edgekit.errors import InferenceError, InputError, ModelError
 from edgekit.progress import Progress, silent
 
@@ -27,17 +28,17 @@ class Inspection:
     tensorrt: str
     blockers: list[Blocker] = field(default_factory=list)
     refusal: str | None = None  # why the model cannot be converted
-    spec: Spec | None = None  # with the recipes that the source model takes
+    spec: ModelSpec | None = None  # with the recipes that the source model takes
     multiply_adds: int | None = None  # for one frame
     weights: int | None = None
     layers: list[str] = field(default_factory=list)  # the nonstandard ones
     fp16_risks: dict[str, str] | None = None  # why a node stays in FP32, by its output
-    graphs: tuple[Graph, ...] = ()  # a bundle's
+    graphs: tuple[GraphVariant, ...] = ()  # a bundle's
     notes: list[str] = field(default_factory=list)
 
 
 def inspect(
-    model: StrPath, settings: Settings, jetpack: str = OLDEST_JETPACK, progress: Progress = silent
+    model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETPACK, progress: Progress = silent
 ) -> Inspection:
     found = Inspection(os.fspath(model), jetpack, ".".join(map(str, tensorrt_of(jetpack))))
     if Path(model).is_dir() or Path(model).suffix == ".edgekit":
@@ -52,11 +53,11 @@ def inspect(
         if not Path(model).is_file():
             raise
         return replace(found, refusal=str(error), blockers=find_blockers(files.load(Path(model))[0], jetpack))
-    calibration = tasks.samples_for(source, settings, progress)
+    calibration = analysers.samples_for(source, settings, progress)
     samples = calibration or ()
     try:
         check_quantization(source.model)
-        recognised = tasks.describe(source, calibration, settings, progress)
+        recognised = analysers.describe(source, calibration, settings, progress)
     except (ModelError, InferenceError) as error:
         return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))
     resizable, spec, notes = source.resizable, recognised.network.spec, recognised.notes
@@ -68,7 +69,7 @@ def inspect(
         _with_graph(found, rewriter.network.model, rewriter.network.spec.batch),
         spec=spec,
         fp16_risks=half_risks(rewriter.network, samples, progress=progress),
-        notes=[*notes, *remarks.on_rewrites(rewriter)],
+        notes=[*notes, *diagnostics.on_rewrites(rewriter)],
     )
 
 

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import sys
 
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 
 # Below these sizes, a model leaves too little behind to be worth the time: after a step, and each time that it loads.
 _SMALL_BYTES, _LARGE_BYTES = 4 << 20, 32 << 20

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from edgekit.compiler import fusion, graphs
+from edgekit import graphs
+from edgekit.compiler import fusion
 from edgekit.errors import InputError
 
 OLDEST_JETPACK = "6.1"

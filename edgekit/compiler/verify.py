@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgekit.backends.executor import Tensors
-from edgekit.bundle import Spec
-from edgekit.compiler.likeness import likeness
+from edgekit.bundle import ModelSpec
+from edgekit.compare.output_summary import output_error
 from edgekit.compiler.network import Network, Samples
 from edgekit.errors import InferenceError, VerificationError
 from edgekit.progress import Progress, silent, tracked
-from edgekit.runtime.cpu.nms import iou
-from edgekit.runtime.cpu.postprocess import postprocess
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.options import Options
-from edgekit.runtime.output_summary import output_error
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou
+from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.detection.similarity import similarity
+from edgekit.tasks.task import CallOptions
 
 THRESHOLD = 0.25
 
@@ -35,7 +35,7 @@ class Results:
 
     @classmethod
     def of(cls, network: Network, samples: Samples, progress: Progress = silent, stage: str = "") -> "Results":
-        options = Options(conf=THRESHOLD - _CLOSE_SCORE, max_det=_MOST_DETECTIONS)
+        options = CallOptions(conf=THRESHOLD - _CLOSE_SCORE, max_det=_MOST_DETECTIONS)
         outputs, found = [], []
         for images in tracked(samples, stage, progress):
             outputs.append(network.run(images))
@@ -64,7 +64,7 @@ def check_same(reference: Results, candidate: Results) -> None:
 
 
 def check_same_outputs(
-    spec: Spec, reference: Sequence[Tensors], candidate: Sequence[Tensors], allowed: float = _EXACT_ERROR
+    spec: ModelSpec, reference: Sequence[Tensors], candidate: Sequence[Tensors], allowed: float = _EXACT_ERROR
 ) -> float:
     """The error as a share of the outputs' spread, if it is allowed."""
     expected, shapes = ({name: tensor.shape for name, tensor in run[0].items()} for run in (reference, candidate))
@@ -112,7 +112,7 @@ def _unmatched(
             overlap = np.where(coincide, 1, iou(ours.xyxy[index], theirs.xyxy))
             fits = free & (theirs.class_id == ours.class_id[index]) & (overlap >= least_iou)
             fits &= np.abs(theirs.confidence - ours.confidence[index]) <= score_gap
-            fits[fits] = [likeness(ours, int(index), theirs, int(at)) >= least_iou for at in np.flatnonzero(fits)]
+            fits[fits] = [similarity(ours, int(index), theirs, int(at)) >= least_iou for at in np.flatnonzero(fits)]
             judged += 1
             if fits.any():
                 free[np.argmax(overlap * fits)] = False

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from edgekit.backends.offline_cores import OfflineCoresError
+from edgekit.backends.onnx_runtime import OfflineCoresError
 from edgekit.device.jetson import Jetson
 from edgekit.doctor.facts import Facts
 

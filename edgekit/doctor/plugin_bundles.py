@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from edgekit.bundle import Bundle, Manifest, Recipe, Spec, publishing, sha256, write_bundle
-from edgekit.compiler.contents import Contents
+from edgekit.bundle import Bundle, Manifest, ModelSpec, Recipe, publishing, sha256, write_bundle
+from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.network import Network
-from edgekit.compiler.scenes import generated_samples
-from edgekit.compiler.selftest import SelfTestBuilder
+from edgekit.compiler.selftest_builder import SelfTestBuilder
+from edgekit.compiler.synthetic import generated_samples
 from edgekit.layers.functions import LAYERS, attach
 from edgekit.layers.functions.attention import point_maps
 
@@ -30,7 +30,7 @@ EXAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
 
 def plugin_bundle(name: str, output: Path) -> Bundle:
     network = _network(name)
-    contents = Contents(SelfTestBuilder(network.spec, generated_samples(1)), {})
+    contents = BundleBuilder(SelfTestBuilder(network.spec, generated_samples(1)), {})
     contents.add("fp32", "fp32", network, cpu=True)
     contents.add_self_test()
     with publishing(output) as draft:
@@ -60,4 +60,4 @@ def _network(name: str) -> Network:
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
     attach(model, [layer])
-    return Network(model, Spec((_RECIPE,), None, ()))
+    return Network(model, ModelSpec((_RECIPE,), None, ()))

@@ -12,9 +12,10 @@ _TIMEOUT_SECONDS = 120
 _SCRIPTS = {
     "numpy": "import numpy as module",
     "cv2": "import cv2 as module, numpy; module.resize(numpy.zeros((2, 2), 'uint8'), (1, 1))",
-    "onnxruntime": "from edgekit.backends.cpu import import_onnxruntime; module = import_onnxruntime()",
-    "onnx": "import onnx as module, onnx_ir, edgekit.backends.cpu as cpu; cpu.import_onnxruntime(); import onnxsim",
-    "cupy": "from edgekit.runtime.cuda.gpu import Gpu, import_cupy; module = import_cupy(); Gpu()",
+    "onnxruntime": "from edgekit.backends.onnx_runtime import import_onnxruntime; module = import_onnxruntime()",
+    "onnx": "from edgekit.backends.onnx_runtime import import_onnxruntime; import_onnxruntime();"
+    " import onnx as module, onnx_ir, onnxsim",
+    "cupy": "from edgekit.backends.cuda.gpu import Gpu, import_cupy; module = import_cupy(); Gpu()",
     "tensorrt": "from edgekit.backends.tensorrt.library import load_tensorrt; module = load_tensorrt().api",
 }
 _ANSWER = "import json; print(json.dumps([module.__name__, module.__version__, module.__file__]))"

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from edgekit import sample
-from edgekit.compiler.convert import convert
-from edgekit.compiler.settings import Settings
+from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.pipeline import convert
 from edgekit.device import find_gpu
 from edgekit.doctor.checks import Finding
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import EdgekitError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.engines import build_engine
+from edgekit.runtime.build import build_engine
 from edgekit.runtime.loading import verify
 
 _PRECISIONS = ("fp32", "fp16", "int8")
@@ -39,7 +39,9 @@ def run_trials(with_plugins: bool, progress: Progress) -> Iterator[Finding]:
 
 
 def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
-    converted = convert(sample.MODEL, folder / precision, Settings(precision, frames, build=find_gpu() is not None))
+    converted = convert(
+        sample.MODEL, folder / precision, ConvertOptions(precision, frames, build=find_gpu() is not None)
+    )
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
     fallback = loaded.record.fallback if loaded.record else ()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgekit.errors import InputError
 from edgekit.evaluation.labels import Labels
 from edgekit.evaluation.shapes import encoded, keypoint_labels, mask_labels
-from edgekit.runtime.detections import Detections
+from edgekit.tasks.detection.detections import Detections
 
 log = logging.getLogger("edgekit")
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from edgekit.evaluation.classes import has_cocos_names
 from edgekit.evaluation.labels import Dataset
-from edgekit.runtime.options import Options
+from edgekit.tasks.task import CallOptions
 
-COCO_OPTIONS = Options(conf=0.001, max_det=100, multi_label=True)
+COCO_OPTIONS = CallOptions(conf=0.001, max_det=100, multi_label=True)
 """COCO's published protocol."""
 
 _DETECTIONS_AN_OBJECT = 10
 
 
-def scoring_options(dataset: Dataset, names: Sequence[str], classes: Mapping[int, int]) -> Options:
+def scoring_options(dataset: Dataset, names: Sequence[str], classes: Mapping[int, int]) -> CallOptions:
     """COCO's protocol for COCO's sets. In others, neither a dense scene nor an unlabelled class may use up the limit.
 
     `names` are the model's, and `classes` come from `match_classes`.

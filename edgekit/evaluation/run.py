@@ -16,10 +16,10 @@ from edgekit.evaluation.protocol import scoring_options
 from edgekit.media.images import read_image
 from edgekit.media.prefetch import load_ahead
 from edgekit.progress import Progress, silent
-from edgekit.runtime.detections import Detections
 from edgekit.runtime.detector import Detector
-from edgekit.runtime.options import Options
 from edgekit.runtime.streaming import detect_each
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.task import CallOptions
 
 log = logging.getLogger("edgekit")
 
@@ -35,7 +35,7 @@ def evaluate(detector: Detector, dataset: Dataset, classes: Mapping[int, int], p
         found.append(answers(detections[:limit]))
         if detections.truncated or len(detections) >= limit:
             objects = np.isin(image.labels.class_id[~image.labels.crowd], list(classes.values())).sum()
-            cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > Options().conf).any())
+            cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > CallOptions().conf).any())
         progress(f"Scoring {len(dataset.images)} images", len(found), len(dataset.images))
     if cut:
         log.warning(

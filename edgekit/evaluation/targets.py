@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.api.segmenter import Segmenter
 from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import find_images, image_size, read_image
 from edgekit.progress import Progress, silent, tracked
-from edgekit.runtime.maps import components
-from edgekit.runtime.segmenter import Segmenter
+from edgekit.tasks.dense.maps import components
 
 MATCH_PIXELS = 3
 MAX_TARGETS = 10_000  # labelled in one image

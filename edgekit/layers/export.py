@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Recipe, cache_folder, sha256, write_file
 from edgekit.errors import EdgekitError, InputError, ModelError, VerificationError
 from edgekit.layers import tracing

@@ -1,5 +1,6 @@
 """Cameras as users name them. An address may hold a password, so no message here quotes one."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -122,3 +123,9 @@ def _local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
     width, _, height = settings.get("size", "").partition("x")
     size = (int(width), int(height)) if width else None
     return Camera(kind, device, name, size, int(settings.get("fps", 0)) or None, settings.get("format"))
+
+
+def refuse_camera(path: object, fix: str) -> None:
+    """Where a file belongs. Any other message would quote the camera's password."""
+    if isinstance(path, str | os.PathLike) and holds_address(os.fsdecode(path)) and not os.path.lexists(path):
+        raise InputError(f"A camera's address was given in place of a file. {fix}")

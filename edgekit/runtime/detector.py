@@ -2,11 +2,11 @@
 
 from typing import Any, overload
 
-from edgekit.runtime.arguments import Classes, class_ids, fraction, positive_count, reusable
-from edgekit.runtime.cpu.postprocess import DecodeFunction
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.options import MAX_CANDIDATES, Options
+from edgekit.arguments import Classes, class_ids, fraction, positive_count, reusable
 from edgekit.runtime.runner import FrameRunner, Model, ModelSource, Pending
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.postprocess import DecodeFunction
+from edgekit.tasks.task import MAX_CANDIDATES, CallOptions
 
 
 class Detector(FrameRunner):
@@ -27,11 +27,11 @@ class Detector(FrameRunner):
         decode: DecodeFunction | None = None,
     ) -> None:
         iou = None if iou is None else fraction("iou", iou)
-        options = Options(fraction("conf", conf), iou, positive_count("max_det", max_det), bool(multi_label))
+        options = CallOptions(fraction("conf", conf), iou, positive_count("max_det", max_det), bool(multi_label))
         super().__init__(model, device, options, build, decode)
 
     @property
-    def options(self) -> Options:
+    def options(self) -> CallOptions:
         """What a plain call uses, with the head's own settings filled in."""
         return self._options.for_head(self._model.spec.head)
 
@@ -78,7 +78,7 @@ class Detector(FrameRunner):
         options = options._replace(suppress=False, max_det=MAX_CANDIDATES)
         return model.loaded.pipeline.run([model.sample(frame, color)], options)[0]
 
-    def _prepare(self, conf: float | None = None, classes: Classes = None) -> tuple[Model, Options]:
+    def _prepare(self, conf: float | None = None, classes: Classes = None) -> tuple[Model, CallOptions]:
         model, options = self._usable_model(), self._options
         if conf is not None:
             options = options._replace(conf=fraction("conf", conf))

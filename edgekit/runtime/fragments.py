@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.runtime.cpu.decode import Floats, Indices
-from edgekit.runtime.cpu.nms import iou
-from edgekit.runtime.cpu.rotated import rotated_iou
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.pipeline import Region
+from edgekit.runtime.inference import Region
+from edgekit.tasks.detection.decode import Floats, Indices
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou, rotated_iou
 
 _INSIDE = 0.8  # the share of a part that lies on its object; the rest allows for two views' different edges
 _SMALL_AREA = 32 * 32  # COCO's small objects, in a network's pixels: those that the whole-frame pass may well miss

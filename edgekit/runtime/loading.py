@@ -6,28 +6,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from edgekit.backends.cpu import Session
-from edgekit.backends.offline_cores import OfflineCoresError
-from edgekit.bundle import Bundle, Graph, with_one_version
+from edgekit.backends.onnx_runtime import OfflineCoresError, Session
+from edgekit.bundle import Bundle, GraphVariant, with_one_version
 from edgekit.bundle.reader import ManifestChangedError, damaged
+from edgekit.compare.selftest import SelfTest
 from edgekit.device import GpuModel, find_gpu
 from edgekit.errors import EngineError, InputError
-from edgekit.runtime.cpu.pipeline import CpuPipeline
-from edgekit.runtime.cpu.postprocess import DecodeFunction
-from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import Pipeline, check_fits
-from edgekit.runtime.selftest import SelfTest
+from edgekit.runtime.cpu_pipeline import CpuPipeline
+from edgekit.runtime.inference import Pipeline, check_fits
 from edgekit.runtime.verification import Check, Verdict, run_self_test
+from edgekit.tasks.detection.postprocess import DecodeFunction
+from edgekit.tasks.task import CallOptions
 
 if TYPE_CHECKING:
-    from edgekit.runtime.engines.store import Record
+    from edgekit.backends.tensorrt.engine_cache import EngineRecord
 
 
 class Loaded(NamedTuple):
     device: str  # "cpu", "cuda" or "dla:N"
-    graph: Graph
+    graph: GraphVariant
     pipeline: Pipeline
-    record: "Record | None" = None  # the engine's; None on the CPU
+    record: "EngineRecord | None" = None  # the engine's; None on the CPU
     custom_decode: bool = False
 
 
@@ -41,7 +40,9 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
         raise
 
 
-def load(bundle: Bundle, device: str, options: Options, build: bool, decode: DecodeFunction | None = None) -> Loaded:
+def load(
+    bundle: Bundle, device: str, options: CallOptions, build: bool, decode: DecodeFunction | None = None
+) -> Loaded:
     known = re.fullmatch(r"auto|cpu|cuda|dla:(\d)", str(device))
     if not known:
         raise InputError(f"The device {device!r} is not known. Use auto, cpu, cuda, or a DLA core such as dla:0.")
@@ -61,7 +62,7 @@ def verify(
 
     def verify_version(bundle: Bundle) -> tuple[Loaded, Verdict]:
         bundle.check_files()
-        loaded = load(bundle, device, Options(), build=False)
+        loaded = load(bundle, device, CallOptions(), build=False)
         try:
             verdict = _verdict(bundle, loaded)
         finally:
@@ -84,7 +85,7 @@ def _verdict(bundle: Bundle, loaded: Loaded) -> Verdict:
     return run_self_test(SelfTest.read(bundle), spec, loaded.graph, loaded.pipeline, detect)
 
 
-def cpu_graph(bundle: Bundle) -> Graph:
+def cpu_graph(bundle: Bundle) -> GraphVariant:
     for graph in bundle.manifest.graphs:
         if graph.cpu:
             return graph
@@ -92,11 +93,11 @@ def cpu_graph(bundle: Bundle) -> Graph:
 
 
 def _on_gpu(
-    bundle: Bundle, gpu: GpuModel, dla: int | None, options: Options, build: bool, decode: DecodeFunction | None
+    bundle: Bundle, gpu: GpuModel, dla: int | None, options: CallOptions, build: bool, decode: DecodeFunction | None
 ) -> Loaded:
-    from edgekit.runtime.cuda.gpu import Gpu
-    from edgekit.runtime.cuda.pipeline import CudaPipeline
-    from edgekit.runtime.engines import load_executor, usable_engine
+    from edgekit.backends.cuda.gpu import Gpu
+    from edgekit.runtime.build import load_executor, usable_engine
+    from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 
     engine, device = usable_engine(bundle, gpu, build, dla), Gpu()
     record = engine.record

@@ -5,8 +5,8 @@ from collections import defaultdict
 import cv2
 import numpy as np
 
-from edgekit.runtime.cpu.decode import Indices
-from edgekit.runtime.detections import Detections
+from edgekit.tasks.detection.decode import Indices
+from edgekit.tasks.detection.detections import Detections
 
 
 def join_shapes(merged: Detections, found: Detections, owner: Indices, objects: Indices) -> None:

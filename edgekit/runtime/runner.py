@@ -10,14 +10,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Bundle, Precision, Spec, Task, with_one_version
-from edgekit.bundle.tasks import RUNNERS
+from edgekit.bundle import Bundle, ModelSpec, Precision, TaskName, with_one_version
+from edgekit.bundle.spec import RUNNERS
 from edgekit.errors import EdgekitError, InputError
-from edgekit.runtime.arguments import refuse_camera, sample_of
-from edgekit.runtime.cpu.postprocess import DecodeFunction
+from edgekit.media.cameras import refuse_camera
+from edgekit.runtime.inference import FrameSet, Region, batches, closed
+from edgekit.runtime.inputs import sample_of
 from edgekit.runtime.loading import Loaded, load, open_bundle, self_test
-from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import Region, Sample, batches, closed
+from edgekit.tasks.detection.postprocess import DecodeFunction
+from edgekit.tasks.task import CallOptions
 
 log = logging.getLogger("edgekit")
 
@@ -41,11 +42,11 @@ class Model:
     """All that `reload` swaps. A call takes it once, so it never mixes two models."""
 
     bundle: Bundle
-    spec: Spec
+    spec: ModelSpec
     loaded: Loaded
     fitted_frame: tuple[int, int] | None  # None once another shape has been logged
 
-    def sample(self, frame: Any, color: str) -> Sample:
+    def sample(self, frame: Any, color: str) -> FrameSet:
         sample = sample_of(frame, color, self.spec.recipes, self.loaded.pipeline, self.spec.scaling)
         size, fitted = (sample[0].width, sample[0].height), self.fitted_frame
         if fitted and abs(size[0] * fitted[1] / (size[1] * fitted[0]) - 1) > 0.05:
@@ -57,7 +58,7 @@ class Model:
             )
         return sample
 
-    def tiles(self, frame: Any, color: str, tile: Any) -> tuple[Sample, list[Region]]:
+    def tiles(self, frame: Any, color: str, tile: Any) -> tuple[FrameSet, list[Region]]:
         from edgekit.runtime import tiling
 
         sample = self.sample(frame, color)
@@ -69,11 +70,11 @@ class Model:
 class Runner:
     """Runs a bundle: on the GPU through TensorRT or, where there is no NVIDIA GPU, on the CPU."""
 
-    _task: ClassVar[Task]
+    _task: ClassVar[TaskName]
     _closed = False
 
     def __init__(
-        self, model: ModelSource, device: str, options: Options, build: bool, decode: DecodeFunction | None = None
+        self, model: ModelSource, device: str, options: CallOptions, build: bool, decode: DecodeFunction | None = None
     ) -> None:
         self._options, self._build, self._decode = options, build, decode
         self._process = os.getpid()
@@ -184,7 +185,7 @@ class FrameRunner(Runner):
         return model.loaded.pipeline.stage_times(model.sample(frame, color), self._options, runs)
 
     def _submit(
-        self, model: Model, frame: Any, color: str, options: Options, wrap: Callable[[Any], Any] | None = None
+        self, model: Model, frame: Any, color: str, options: CallOptions, wrap: Callable[[Any], Any] | None = None
     ) -> Pending[Any]:
         many = isinstance(frame, list | tuple)
         waiters = [

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any, TypeVar
 
-from edgekit.runtime.detections import Detections
 from edgekit.runtime.detector import Detector
+from edgekit.tasks.detection.detections import Detections
 
 Item = TypeVar("Item")
 

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.arguments import parse_size
 from edgekit.bundle import Recipe
 from edgekit.errors import InputError
-from edgekit.runtime.arguments import parse_size
-from edgekit.runtime.cpu.decode import Floats, Indices
-from edgekit.runtime.cpu.nms import iou
-from edgekit.runtime.cpu.rotated import rotated_iou
-from edgekit.runtime.detections import Detections
 from edgekit.runtime.fragments import Views, fragments
-from edgekit.runtime.options import Options
+from edgekit.runtime.inference import Region
 from edgekit.runtime.pieces import join_shapes
-from edgekit.runtime.pipeline import Region
+from edgekit.tasks.detection.decode import Floats, Indices
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou, rotated_iou
+from edgekit.tasks.task import CallOptions
 
 MAX_TILES = 1024
 MIN_SIDE = 16
@@ -72,7 +71,7 @@ def regions(width: int, height: int, tile: Tile, recipe: Recipe) -> list[Region]
     return [(0, 0, width, height), *tiles] if count > 1 else tiles
 
 
-def merge(parts: Sequence[Detections], regions: Sequence[Region], options: Options, tile: Tile) -> Detections:
+def merge(parts: Sequence[Detections], regions: Sequence[Region], options: CallOptions, tile: Tile) -> Detections:
     """One box for each object, from each region's detections in the frame's pixels.
 
     An object takes its best confidence, and the box of the best region that saw all of it. Where none did, its pieces

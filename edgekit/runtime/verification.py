@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Graph, Spec
+from edgekit.bundle import GraphVariant, ModelSpec
+from edgekit.compare.output_summary import Distances, Summary, spreads_of
+from edgekit.compare.selftest import THRESHOLD, Expected, SelfTest
 from edgekit.errors import VerificationError
-from edgekit.runtime.cpu.decode import Floats
-from edgekit.runtime.cpu.nms import iou
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.options import Options
-from edgekit.runtime.output_summary import Distances, Summary, spreads_of
-from edgekit.runtime.pipeline import Pipeline, stored_sample
-from edgekit.runtime.selftest import THRESHOLD, Expected, SelfTest
+from edgekit.runtime.inference import Pipeline, stored_sample
+from edgekit.tasks.detection.decode import Floats
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou
+from edgekit.tasks.task import CallOptions
 
 ADVICE = (
     "The network computes something else here than it did at convert."
@@ -68,7 +68,9 @@ class Result(NamedTuple):
     found: Detections | None
 
 
-def run_self_test(self_test: SelfTest, spec: Spec, graph: Graph, pipeline: Pipeline, detect: bool = True) -> Verdict:
+def run_self_test(
+    self_test: SelfTest, spec: ModelSpec, graph: GraphVariant, pipeline: Pipeline, detect: bool = True
+) -> Verdict:
     """Run each frame alone, and then in full batches. `detect=False` is for a pipeline with the user's own decoding."""
     reference, count = self_test.references[graph.file], len(self_test.images)
     samples = [stored_sample(spec, images) for images in self_test.images]
@@ -77,10 +79,10 @@ def run_self_test(self_test: SelfTest, spec: Spec, graph: Graph, pipeline: Pipel
 
     def run(frames: Sequence[int]) -> Iterator[Result]:
         batch = [samples[frame] for frame in frames]
-        summaries = [Summary.of(spec, outputs) for outputs in pipeline.run(batch, Options(raw=True))]
+        summaries = [Summary.of(spec, outputs) for outputs in pipeline.run(batch, CallOptions(raw=True))]
         # Decoding raises on NaN, which the check of the outputs reports better.
         decodes = detect and all(summary.finite for summary in summaries)
-        found = pipeline.run(batch, Options(conf=THRESHOLD)) if decodes else None
+        found = pipeline.run(batch, CallOptions(conf=THRESHOLD)) if decodes else None
         for row, frame in enumerate(frames):
             yield Result(reference.frames[frame], summaries[row], found[row] if found else None)
 
@@ -93,7 +95,7 @@ def run_self_test(self_test: SelfTest, spec: Spec, graph: Graph, pipeline: Pipel
     return Verdict(tuple(checks), tuple(reference.not_checked), error)
 
 
-def compare(spec: Spec, results: Sequence[Result], spreads: dict[str, float]) -> tuple[list[Check], float]:
+def compare(spec: ModelSpec, results: Sequence[Result], spreads: dict[str, float]) -> tuple[list[Check], float]:
     """The checks that these results allow, and their largest error."""
     distances = [Distances.between(one.expected.summary, one.summary, spreads) for one in results]
     pairs = [(measured, one.expected.limits) for measured, one in zip(distances, results, strict=True)]
@@ -147,7 +149,7 @@ def _check_outputs(pairs: Sequence[tuple[Distances, Distances]]) -> Check:
     return Check("outputs", False, f"the output {name!r} is off by {error:.1%}, and rounding explains {limit:.1%}")
 
 
-def _check_classes(spec: Spec, pairs: Sequence[tuple[Distances, Distances]]) -> Iterator[Check]:
+def _check_classes(spec: ModelSpec, pairs: Sequence[tuple[Distances, Distances]]) -> Iterator[Check]:
     if not pairs[0][0].classes.size or np.isinf(pairs[0][1].classes).all():
         return
     excess = np.max([(one.classes / limits.classes).max(axis=0) for one, limits in pairs], axis=0)
@@ -172,7 +174,7 @@ def _check_known_faults(results: Sequence[Result], spreads: dict[str, float]) ->
             yield Check("known faults", True, f"the outputs resemble none of {len(faults)} known faults")
 
 
-def _check_batch(spec: Spec, checks: Sequence[Check]) -> Check:
+def _check_batch(spec: ModelSpec, checks: Sequence[Check]) -> Check:
     if all(check.passed for check in checks):
         return Check("batch", True, f"every row of a batch of {spec.batch} matches")
     failures = "; ".join(check.text for check in checks if not check.passed)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edgekit.errors import InputError
-from edgekit.runtime.detections import Detections
 from edgekit.scene.arguments import Array, coordinates, positive, shaped
+from edgekit.tasks.detection.detections import Detections
 
 _WORST_FIT = 0.02  # of the marked pixels' extent
 

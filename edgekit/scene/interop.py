@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edgekit.errors import InputError
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.masks import Masks
 from edgekit.scene.arguments import extra, shaped
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.masks import Masks
 
 _IN_DATA = ("keypoints", "xyxyxyxy")  # supervision reads oriented boxes under this name
 

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
-from edgekit.runtime.cpu.decode import Candidates
-from edgekit.runtime.cpu.nms import suppress
-from edgekit.runtime.detections import Detections
 from edgekit.runtime.detector import Detector
 from edgekit.scene.arguments import Array, positive, shaped
 from edgekit.scene.ground import Ground, Pose
+from edgekit.tasks.detection.decode import Candidates
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import suppress
 
 MAX_CELLS_A_SIDE = 2048
 _KNEE = 0.9  # above this, raised confidences are squeezed so that they keep their order and stay within 1

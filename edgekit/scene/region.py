@@ -13,8 +13,8 @@ from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import read_image
 from edgekit.media.limits import MAX_SIDE
-from edgekit.runtime.detections import Detections
 from edgekit.scene.arguments import shaped
+from edgekit.tasks.detection.detections import Detections
 
 Anchor = Literal["foot", "centre"]
 Size = tuple[int, int]

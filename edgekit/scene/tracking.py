@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
-from edgekit.runtime.cpu import nms
-from edgekit.runtime.detections import Detections
 from edgekit.scene.arguments import extra, positive
+from edgekit.tasks.detection import nms
+from edgekit.tasks.detection.detections import Detections
 
 UNCONFIRMED = -1
 

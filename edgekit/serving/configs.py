@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from edgekit.bundle import Graph, Spec
+from edgekit.bundle import GraphVariant, ModelSpec
 from edgekit.serving.model import BOXES, CLASSES, SCORES
 
 _DEEPSTREAM_COLORS = ("rgb", "bgr", "gray")
@@ -13,7 +13,7 @@ _DEEPSTREAM_MODES = {"fp32": 0, "fp16": 2}
 _NMS, _NO_CLUSTERING = 2, 4
 
 
-def triton_files(name: str, model: onnx.ModelProto, spec: Spec) -> dict[str, bytes]:
+def triton_files(name: str, model: onnx.ModelProto, spec: ModelSpec) -> dict[str, bytes]:
     """With a free batch axis Triton batches requests itself, and its shapes leave that axis out."""
     batching = not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
     lines = ['backend: "onnxruntime"', f"max_batch_size: {spec.batch if batching else 0}"]
@@ -30,7 +30,7 @@ def triton_files(name: str, model: onnx.ModelProto, spec: Spec) -> dict[str, byt
     }
 
 
-def deepstream_files(model: onnx.ModelProto, spec: Spec, graph: Graph, conf: float) -> dict[str, bytes]:
+def deepstream_files(model: onnx.ModelProto, spec: ModelSpec, graph: GraphVariant, conf: float) -> dict[str, bytes]:
     assert spec.head
     recipe, iou = spec.recipes[0], spec.head.iou
     precision = "fp32" if graph.precision == "fp32" or graph.needs_fp32 else "fp16"

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from edgekit.bundle import Head, Level, Recipe, Span, Spec
+from edgekit.bundle import Head, Level, ModelSpec, Recipe, Span
 from edgekit.layers.functions import Builder
 
 INPUT = "pixels"
@@ -18,7 +18,7 @@ _CANDIDATES = 3000  # TensorRT's TopK stops at 3,840
 _DETECTIONS = 300
 
 
-def self_contained(network: onnx.ModelProto, spec: Spec, conf: float | None) -> onnx.ModelProto:
+def self_contained(network: onnx.ModelProto, spec: ModelSpec, conf: float | None) -> onnx.ModelProto:
     """From NCHW pixels, 0 to 255, to rows that are best first. With `conf`, NMS is inside and dropped rows score 0."""
     assert spec.head
     head, recipe = spec.head, spec.recipes[0]

@@ -9,25 +9,25 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from edgekit.backends.cpu import Session
-from edgekit.bundle import Bundle, Graph, Spec
-from edgekit.bundle.tasks import RUNNERS
+from edgekit.backends.onnx_runtime import Session
+from edgekit.bundle import Bundle, GraphVariant, ModelSpec
+from edgekit.bundle.spec import RUNNERS
 from edgekit.bundle.writer import publishing, writing
-from edgekit.compiler.graphs import at_least_opset
+from edgekit.compare.selftest import SelfTest
 from edgekit.compiler.network import Network
 from edgekit.errors import BundleError, InputError, VerificationError
-from edgekit.runtime.cpu.postprocess import postprocess
-from edgekit.runtime.cpu.preprocess import feed_of
-from edgekit.runtime.options import Options
-from edgekit.runtime.selftest import SelfTest
+from edgekit.graphs import at_least_opset
+from edgekit.runtime.preprocess import feed_of
 from edgekit.serving import configs
 from edgekit.serving.model import BOXES, CLASSES, INPUT, SCORES, self_contained
+from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.task import CallOptions
 
 _OPSET = 13
 _CHECKED_ROWS = 20
 
 
-def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> Graph:
+def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> GraphVariant:
     """Write a new folder, and return the graph that went into it."""
     spec = bundle.manifest.spec
     if target not in ("triton", "deepstream"):
@@ -63,7 +63,7 @@ def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> Gr
     return graph
 
 
-def run_package(session: Session, spec: Spec, image: NDArray[np.uint8]) -> tuple[NDArray[Any], ...]:
+def run_package(session: Session, spec: ModelSpec, image: NDArray[np.uint8]) -> tuple[NDArray[Any], ...]:
     """One image's scores, class ids, and corners in network pixels, as a client would get them."""
     recipe = spec.recipes[0]
     raw = replace(recipe, input=INPUT, mean=(0.0,) * recipe.channels, std=(1.0,) * recipe.channels, layout="nchw")
@@ -77,7 +77,7 @@ def _check(model: onnx.ModelProto, network: Network, self_test: SelfTest) -> Non
     session = Session(model.SerializeToString())
     for images in self_test.images:
         scores, class_id, corners = run_package(session, network.spec, images[0])
-        options = Options(conf=0, max_det=_CHECKED_ROWS, suppress=False)
+        options = CallOptions(conf=0, max_det=_CHECKED_ROWS, suppress=False)
         expected = postprocess(network.run(images), network.spec, options)
         alike = (expected.class_id[:, None] == class_id) & (np.abs(expected.confidence[:, None] - scores) <= 0.01)
         alike &= np.abs(expected.xyxy[:, None] - corners).max(axis=2) <= 1

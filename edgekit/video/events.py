@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from edgekit.media.pictures import Picture
-from edgekit.runtime.detections import Detections
+from edgekit.tasks.detection.detections import Detections
+from edgekit.video.pictures import Picture
 
 State = Literal["connecting", "live", "down", "ended", "failed", "stopped"]
 

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from edgekit.media.pictures import Picture
 from edgekit.video.decoders.process import SourceError
 from edgekit.video.events import CameraHealth, State
+from edgekit.video.pictures import Picture
 from edgekit.video.readers import CameraReader, FileReader
 
 FIRST_DELAY, LONGEST_DELAY = 0.25, 8.0  # seconds between attempts, doubling from one to the other

@@ -10,10 +10,10 @@ from edgekit.bundle import Scaling
 from edgekit.device import is_jetson
 from edgekit.errors import InputError
 from edgekit.media.cameras import Camera, hide_passwords
-from edgekit.media.pictures import Decoded, Picture
-from edgekit.media.video import Video
 from edgekit.video.decoders.process import DecoderError, DecoderProcess, SourceError, has_gstreamer
 from edgekit.video.decoders.requests import for_ffmpeg, for_gstreamer
+from edgekit.video.pictures import Decoded, Picture
+from edgekit.video.video_file import Video
 
 log = logging.getLogger("edgekit")
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from edgekit.errors import InputError
-from edgekit.media.sources import Sources, name_sources
 from edgekit.runtime.detector import Detector
 from edgekit.runtime.streaming import detect_batches
 from edgekit.video.events import Event, Health
 from edgekit.video.feed import Feed, Shot, Wakeup
 from edgekit.video.readers import choose_library, reader_for
+from edgekit.video.sources import Sources, name_sources
 
 SLOW_CALLER_SECONDS = 0.05  # for an event. Frames taken ahead for such a caller would only grow old
 _LONGEST_TIMEOUT = 3600

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edgekit.bundle import Recipe
-from edgekit.runtime.cpu.preprocess import feed_of
+from edgekit.runtime.preprocess import feed_of
 
 _LEAST_VISIBLE = 0.4  # the share of its box that must remain for a cropped object to count
 

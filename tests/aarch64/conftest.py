@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.field.jetson_trees import jetson_tree, switch_cores_off
 from tests.support.fixtures import ROOT
+from tests.support.jetson_trees import jetson_tree, switch_cores_off
 
 WORKS_WITH_CORES_OFF = "onnxruntime==1.18.1"
 

@@ -10,11 +10,11 @@ import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Bundle
 from edgekit.media.images import find_images
-from edgekit.runtime.cpu.preprocess import feed_of
 from edgekit.runtime.loading import cpu_graph
+from edgekit.runtime.preprocess import feed_of
 from tests.aarch64.conftest import WORKS_WITH_CORES_OFF
 from tests.support.cli import run_cli
 
@@ -33,7 +33,7 @@ ON_THE_GPU = """
 import sys, cv2, numpy
 from edgekit.backends.tensorrt import builder, executor
 from edgekit.bundle import Bundle
-from edgekit.runtime.engines import worker
+from edgekit.runtime.build import worker
 from tests.support.backends import FixedExecutor, detector_with, new_gpu
 
 bundle, gpu = Bundle.open(sys.argv[1]), new_gpu("emulated")

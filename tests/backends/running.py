@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.tensorrt.builder import build_plan
-from edgekit.backends.tensorrt.executor import TensorRTExecutor
-from edgekit.runtime.cuda.gpu import Gpu
+from edgekit.backends.tensorrt.execution import TensorRTExecutor
 
 
 def engine_outputs(model, feed, **options):

@@ -6,19 +6,19 @@ import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.backends.tensorrt import precision
+from edgekit.backends.tensorrt import builder as precision
 from edgekit.backends.tensorrt.library import installed_module, load_tensorrt
 from edgekit.bundle import Bundle
-from edgekit.compiler.contents import Contents
-from edgekit.compiler.scenes import generated_samples
-from edgekit.compiler.selftest import SelfTestBuilder
+from edgekit.compiler.bundle_builder import BundleBuilder
+from edgekit.compiler.selftest_builder import SelfTestBuilder
+from edgekit.compiler.synthetic import generated_samples
 from edgekit.doctor import plugin_bundles
-from edgekit.runtime.engines import build_engine, usable_engine
+from edgekit.runtime.build import build_engine, usable_engine
 from tests.backends.running import engine_outputs
-from tests.convert.nets import altered_sample
-from tests.dense.toys import bundle_of, policy
 from tests.support.cli import run_cli
+from tests.support.nets import altered_sample
 from tests.support.orin import ORIN
+from tests.support.task_toys import bundle_of, policy
 from tests.support.toys import locator, picture, toy_bundle
 
 # `large` and `larger` pass FP16's largest number. The Gemm is two layers to the parser, and its input is quantized.
@@ -89,7 +89,7 @@ def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(
 
 def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin):
     network = plugin_bundles._network("RealFft2")
-    contents = Contents(SelfTestBuilder(network.spec, generated_samples()), {})
+    contents = BundleBuilder(SelfTestBuilder(network.spec, generated_samples()), {})
     contents.add("weak", "int8", network, weakly_typed=True)
     with_plugin, without = contents.graphs
     model, feed = onnx.load_from_string(contents.files[without.file]), {"image": np.ones((1, 3, 16, 16))}

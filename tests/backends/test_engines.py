@@ -9,14 +9,15 @@ from dataclasses import replace
 import pytest
 
 import edgekit
+from edgekit.backends.tensorrt import engine_cache as store
 from edgekit.backends.tensorrt import library
 from edgekit.backends.tensorrt.builder import build_plan, workspace_for
-from edgekit.bundle import Bundle, Graph, sha256
+from edgekit.bundle import Bundle, GraphVariant, sha256
 from edgekit.bundle.reader import checksum
 from edgekit.device import available_memory, find_gpu
 from edgekit.errors import BundleError, EngineError
 from edgekit.runtime import loading
-from edgekit.runtime.engines import build_engine, build_if_possible, building, store, usable_engine
+from edgekit.runtime.build import build_engine, build_if_possible, building, usable_engine
 from tests.backends.variants import toy_with
 from tests.support.cli import run_cli
 from tests.support.orin import ORIN
@@ -35,7 +36,7 @@ def bundle(tmp_path):
 
 def add_engine(bundle, target=TARGET, trial=TRIAL):
     graph = bundle.manifest.graphs[0]
-    record = store.Record(target, graph, bundle.manifest.files[graph.file], sha256(b"a real plan"), trial)
+    record = store.EngineRecord(target, graph, bundle.manifest.files[graph.file], sha256(b"a real plan"), trial)
     return store.save(store.writable_folder(bundle), b"a real plan", record).path
 
 
@@ -62,7 +63,7 @@ def test_a_free_batch_builds_and_reports_progress():
 def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path, caplog):
     model = locator().model
     model.graph.node[0].op_type = "Unheard"
-    broken = (Graph("broken.onnx", "fp16", 0.0), model.SerializeToString())
+    broken = (GraphVariant("broken.onnx", "fp16", 0.0), model.SerializeToString())
     [summary] = build_engine(toy_bundle(tmp_path / "toy", extra_graphs=[broken]))
     assert re.search(r"broken\.onnx failed to build.*Unheard", caplog.text, re.DOTALL)
     assert "built model.onnx" in summary
@@ -157,7 +158,7 @@ def test_a_bundle_that_is_replaced_during_a_build_gets_no_engine_of_the_other(bu
 
 def test_an_engine_of_other_weights_is_refused(bundle, tmp_path):
     add_engine(bundle)
-    assert isinstance(store.find(bundle, TARGET), store.Engine)
+    assert isinstance(store.find(bundle, TARGET), store.CachedEngine)
     other = toy_bundle(tmp_path / "other", locator(width=32))
     (bundle.path / "engines").rename(other.path / "engines")
     assert "another model" in store.find(other, TARGET)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import edgekit
-from edgekit.runtime.engines import build_engine, store, usable_engine
+from edgekit.backends.tensorrt import engine_cache as store
+from edgekit.runtime.build import build_engine, usable_engine
 from tests.backends.test_engines import TARGET, TRIAL
 from tests.backends.variants import toy_with
 from tests.support.cli import run_cli
@@ -33,7 +34,7 @@ def record_of(bundle):
 
 def add_engine(bundle, graph, folder=None):
     """With the fields that the first release recorded."""
-    record = store.Record(TARGET, graph, bundle.manifest.files[graph.file], store.sha256(b"a plan"), TRIAL)
+    record = store.EngineRecord(TARGET, graph, bundle.manifest.files[graph.file], store.sha256(b"a plan"), TRIAL)
     path = store.save(folder or store.writable_folder(bundle), b"a plan", record).path.with_suffix(".json")
     fields = json.loads(path.read_text())
     del fields["fallback"], fields["warnings"], fields["plugin_layers"], fields["graph"]["fp32_tensors"]

@@ -5,9 +5,9 @@ import platform
 
 import pytest
 
-from edgekit.backends import offline_cores
-from edgekit.backends.offline_cores import OfflineCoresError, check_onnxruntime
-from tests.field.jetson_trees import NANO_SUPER_MODES, jetson_tree, switch_cores_off, write
+from edgekit.backends import onnx_runtime as offline_cores
+from edgekit.backends.onnx_runtime import OfflineCoresError, check_onnxruntime
+from tests.support.jetson_trees import NANO_SUPER_MODES, jetson_tree, switch_cores_off, write
 
 ON_IMPORT = "import os; os.abort()"
 IN_A_SESSION = "import os\ndef InferenceSession(*arguments, **options): os.abort()"

@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 import pytest
 
-from edgekit.backends.tensorrt.plugins import Plugins
+from edgekit.backends.tensorrt.plugin_layers import Plugins
 from edgekit.bundle import Bundle, publishing, write_bundle
 from edgekit.compiler import fusion
 from edgekit.doctor import trials
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import InputError
 from edgekit.progress import silent
-from edgekit.runtime.engines import build_engine, usable_engine
+from edgekit.runtime.build import build_engine, usable_engine
 from tests.backends.running import engine_outputs
 from tests.backends.test_fallback import add_engine
 from tests.layers import builds

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import pytest
 
+from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.dla import calibration_cache
-from edgekit.backends.tensorrt.executor import TensorRTExecutor
+from edgekit.backends.tensorrt.execution import TensorRTExecutor
 from edgekit.backends.tensorrt.library import load_tensorrt
 from edgekit.errors import EngineError
-from edgekit.runtime.cuda.gpu import Gpu
 from tests.backends.running import engine_outputs
 from tests.layers import builds
 

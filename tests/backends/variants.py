@@ -1,6 +1,6 @@
 """Toy bundles with several graph variants, which the stand-in's faults tell apart by name."""
 
-from edgekit.bundle import Graph
+from edgekit.bundle import GraphVariant
 from tests.support.toys import locator, toy_bundle
 
 
@@ -11,5 +11,5 @@ def toy_with(path, *precisions, network=None):
         model = type(network.model)()
         model.CopyFrom(network.model)
         model.graph.name = precision
-        extra.append((Graph(f"{precision}.onnx", precision, 0.0), model.SerializeToString()))
+        extra.append((GraphVariant(f"{precision}.onnx", precision, 0.0), model.SerializeToString()))
     return toy_bundle(path, network, extra)

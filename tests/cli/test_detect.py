@@ -5,7 +5,7 @@ from dataclasses import replace
 import cv2
 import pytest
 
-from edgekit.media.video import Video
+from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 from tests.support.toys import locator, picture, toy_bundle
 from tests.support.videos import write_video

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import edgekit
 from edgekit import sample
-from edgekit.bundle import Graph, Head, Level, Recipe, Scaling, Span, Spec
+from edgekit.bundle import GraphVariant, Head, Level, ModelSpec, Recipe, Scaling, Span
 from edgekit.cli import console
 from edgekit.compiler.int8 import read_labelled
 from edgekit.compiler.network import Network
@@ -117,7 +117,9 @@ def lister(names, class_ids, **head):
     for name, value in (("places", GRID[:count]), ("table", table)):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value.T[None]), name))
     level = Level(count, 1, (1, 1), Span("boxes"), Span("scores"))
-    spec = Spec((Recipe("image", 96, 64),), Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names))
+    spec = ModelSpec(
+        (Recipe("image", 96, 64),), Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names)
+    )
     return Network(model, spec)
 
 
@@ -165,7 +167,7 @@ def test_an_fp16_bundle_is_scored_with_real_rounding(toy, labelled):
     model.graph.node.extend(map(onnx.parser.parse_node, [*steps, "boxes = Cast<to=1>(near)"]))
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(4200, np.float16), "offset"))
     content = onnx.shape_inference.infer_shapes(model).SerializeToString()
-    toy_bundle("half", extra_graphs=[(Graph("fp16.onnx", "fp16", 0.0), content)])
+    toy_bundle("half", extra_graphs=[(GraphVariant("fp16.onnx", "fp16", 0.0), content)])
     cv2.imwrite("a.png", picture(96, 64, red=(1, 1, 7, 7)))
     command = "eval", toy, "half", *labelled, *write_labels(["red"], [(1, 1, 7, 7)], [0])
     rows = [json.loads(line) for line in run_cli(*command, "--json").out.splitlines()]

@@ -10,7 +10,7 @@ import pytest
 
 import edgekit
 from edgekit import layers
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler import fusion
 from edgekit.errors import InputError, ModelError, VerificationError
 from tests.layers import cases

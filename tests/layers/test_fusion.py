@@ -5,7 +5,7 @@ import onnx
 import onnxsim
 import pytest
 
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler import fusion
 
 torch = pytest.importorskip("torch")

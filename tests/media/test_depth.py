@@ -15,7 +15,7 @@ from edgekit.bundle import Scaling
 from edgekit.compiler.calibration import load_calibration
 from edgekit.errors import InputError
 from edgekit.media.images import image_size, read_image
-from edgekit.media.video import Video
+from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 
 BYTES = np.random.default_rng(0).integers(0, 256, (48, 64), np.uint8)

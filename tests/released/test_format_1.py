@@ -10,9 +10,9 @@ import pytest
 
 import edgekit
 from edgekit.bundle import Bundle
+from tests.compare.engines import right_engine, verdict_on, verdict_with
 from tests.conftest import ROOT
 from tests.released import results
-from tests.selftest.engines import right_engine, verdict_on, verdict_with
 from tests.support.cli import run_cli
 
 RELEASE = "e385386"

@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 from edgekit import Detections, Detector, EdgekitError, Engine, Enhancer, Maps, Segmenter
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.network import Network
-from edgekit.runtime.cpu.pipeline import CpuPipeline
-from edgekit.runtime.cuda.pipeline import CudaPipeline
+from edgekit.runtime.cpu_pipeline import CpuPipeline
+from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.loading import Loaded
-from tests.dense import toys
+from tests.support import task_toys as toys
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 from tests.support.fixtures import ROOT
 from tests.support.interrupts import Trace, points_of
@@ -65,7 +65,7 @@ def a_hang_ends_the_run():
 
 @pytest.fixture(autouse=True)
 def few_threads_to_emulate(monkeypatch):
-    monkeypatch.setattr("edgekit.runtime.cuda.maps._BLOCKS", 1)
+    monkeypatch.setattr("edgekit.tasks.dense.cuda_resizing._BLOCKS", 1)
 
 
 @pytest.fixture(scope="module")
@@ -243,7 +243,7 @@ def test_a_close_can_be_interrupted_at_any_point(bundles, backend, second, most)
 @both_pipelines
 @some_or_all
 def test_a_close_returns_though_the_thread_in_the_call_waits_for_it(bundles, backend, most, monkeypatch):
-    monkeypatch.setattr(f"edgekit.runtime.{'cpu' if backend == 'cpu' else 'cuda'}.pipeline.CLOSE_SECONDS", 0.001)
+    monkeypatch.setattr(f"edgekit.runtime.{'cpu' if backend == 'cpu' else 'cuda.cuda'}_pipeline.CLOSE_SECONDS", 0.001)
     with new_runner(backend, Detector, bundles[Detector]) as detector, ThreadPoolExecutor(1) as other_thread:
         points, expected = spread(points_of(lambda: detector(FRAMES[0])), most), plain(detector(FRAMES[0]))
         for point in points:
@@ -298,7 +298,7 @@ def test_a_decode_function_closes(bundles, backend, name):
 
 
 def test_a_close_returns_though_a_decode_function_waits_for_its_caller(bundles, monkeypatch):
-    monkeypatch.setattr("edgekit.runtime.cpu.pipeline.CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr("edgekit.runtime.cpu_pipeline.CLOSE_SECONDS", 0.01)
     closed = threading.Event()
 
     def decode(outputs):

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgekit.bundle import Recipe
-from edgekit.runtime.cpu.decode import Candidates
-from edgekit.runtime.cpu.nms import suppress
-from edgekit.runtime.cpu.preprocess import preprocess
 from edgekit.runtime.frames import describe
+from edgekit.runtime.preprocess import preprocess
+from edgekit.tasks.detection.decode import Candidates
+from edgekit.tasks.detection.nms import suppress
 from tests.support.crowds import crowd, greedy_nms
 
 

@@ -51,7 +51,7 @@ def overwrite(version, path):
 @pytest.mark.parametrize("swap", [publish, relink, overwrite])
 @pytest.mark.parametrize("how", ["open", "reload"])
 def test_a_swap_at_any_point_of_a_load_gives_one_version(versions, answers, tmp_path, swap, how, monkeypatch):
-    monkeypatch.setattr("edgekit.bundle.versions._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("edgekit.bundle.reader._PAUSE_SECONDS", 0)
     path, running = tmp_path / "live.edgekit", edgekit.Detector(versions[0], device="cpu")
 
     def load():
@@ -95,7 +95,7 @@ def test_a_swap_in_two_steps_is_waited_for(versions, answers, tmp_path, midway, 
     if midway == "half copied":
         overwrite(versions[0], path)
         shutil.copy(versions[1] / "model.onnx", path)
-    monkeypatch.setattr("edgekit.bundle.versions.time.sleep", lambda _: overwrite(versions[1], path))
+    monkeypatch.setattr("edgekit.bundle.reader.time.sleep", lambda _: overwrite(versions[1], path))
     assert answer(edgekit.Detector(path, device="cpu")) == answers[1]
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import edgekit
 from edgekit.evaluation import score
-from edgekit.media.video import Video
 from edgekit.scene import MemoryMap, Scale
+from edgekit.video.video_file import Video
 from tests.scene.sequences import METRES_A_PIXEL, behind_leaves, drive
 
 pytestmark = pytest.mark.slow

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import edgekit
+from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.executor import TensorType
 from edgekit.bundle import Bundle
-from edgekit.runtime.cuda.gpu import Gpu
-from edgekit.runtime.cuda.pipeline import CudaPipeline
+from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.loading import Loaded, cpu_graph
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 

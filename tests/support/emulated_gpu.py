@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from edgekit.backends.cpu import Session
-from edgekit.runtime.cuda.gpu import KERNELS, kernel_source
+from edgekit.backends.cuda.gpu import KERNELS, kernel_source
+from edgekit.backends.onnx_runtime import Session
 from tests.support.cuda_on_cpu import compile_for_cpu
 
 _ONE_KERNEL_AT_A_TIME = threading.RLock()

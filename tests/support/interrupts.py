@@ -7,12 +7,12 @@ import traceback
 from pathlib import Path
 
 import edgekit
-from edgekit.backends import cpu
+from edgekit.backends import onnx_runtime as cpu
 from tests.support import emulated_gpu
 
 _PACKAGE = str(Path(edgekit.__file__).parent)
 # Here every bytecode instruction is a point; in the rest of the package, every line.
-_BY_INSTRUCTION = ("locks.py", "worker.py", "pipeline.py")
+_BY_INSTRUCTION = ("locks.py", "batch_thread.py", "inference.py", "pipeline.py")
 # These keep Python's own record of the current exception, and it never looks for signals between them.
 _UNINTERRUPTIBLE = {dis.opmap.get(name) for name in ("PUSH_EXC_INFO", "POP_EXCEPT", "COPY", "RERAISE")}
 

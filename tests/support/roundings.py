@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 
 _PRODUCTS_A_STEP = 16  # a tensor core adds this many products to its accumulator at once
 

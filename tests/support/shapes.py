@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgekit.bundle import Extras, Head, Level, Span
-from edgekit.runtime.cpu.rotated import turned
+from edgekit.tasks.detection.nms import rotated_corners
 from tests.support.backends import assert_same
 from tests.support.crowds import crowd, spec_for
 
@@ -46,7 +46,7 @@ def turned_crowd(rng, count):
     """Boxes, scores, classes and corners. Near copies of an object lean alike."""
     boxes, scores, class_id = crowd(rng, count, classes=1)
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    return boxes, scores, class_id, turned(boxes, centres, centres.sum(axis=1) / 100)
+    return boxes, scores, class_id, rotated_corners(boxes, centres, centres.sum(axis=1) / 100)
 
 
 def boxes_only(spec):

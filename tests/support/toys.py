@@ -4,10 +4,21 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from edgekit.bundle import Bundle, Graph, Head, Level, Manifest, Recipe, Span, Spec, publishing, write_bundle
+from edgekit.bundle import (
+    Bundle,
+    GraphVariant,
+    Head,
+    Level,
+    Manifest,
+    ModelSpec,
+    Recipe,
+    Span,
+    publishing,
+    write_bundle,
+)
+from edgekit.compare.selftest import SELF_TEST_FILE
 from edgekit.compiler.network import Network
-from edgekit.compiler.selftest import SelfTestBuilder
-from edgekit.runtime.selftest import SELF_TEST_FILE
+from edgekit.compiler.selftest_builder import SelfTestBuilder
 
 NAMES = ("red", "green", "blue")
 SCORES = (0.9, 0.7, 0.5)
@@ -38,7 +49,7 @@ def locator(width=96, height=64, batch=1, free_batch=False, fit="letterbox"):
     )
     level = Level(3, 1, (1, 1), Span("boxes", channels_last=True), Span("scores", channels_last=True))
     head = Head("toy", 3, (level,), "xyxy", "none")
-    return Network(model, Spec((Recipe("image", width, height, fit),), head, NAMES, batch))
+    return Network(model, ModelSpec((Recipe("image", width, height, fit),), head, NAMES, batch))
 
 
 def _extent(axis):
@@ -71,7 +82,7 @@ def toy_bundle(path, network=None, extra_graphs=()):
     files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.model.SerializeToString()}
     self_test.add(list(files), "float", network)
     files[SELF_TEST_FILE] = self_test.build().to_bytes()
-    graphs = (*(graph for graph, _ in extra_graphs), Graph("model.onnx", "fp32", cpu=True))
+    graphs = (*(graph for graph, _ in extra_graphs), GraphVariant("model.onnx", "fp32", cpu=True))
     with publishing(path) as draft:
         write_bundle(draft, Manifest(network.spec, graphs, "0" * 64), files)
     return Bundle.open(path)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import edgekit
 from edgekit.errors import InputError
 from edgekit.media.cameras import hide_passwords, parse_camera
-from edgekit.media.sources import find_sources, name_sources
 from edgekit.video.decoders.requests import for_ffmpeg, for_gstreamer
+from edgekit.video.sources import find_sources, name_sources
 from tests.support.cli import run_cli
 from tests.video.rig import own_port
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import edgekit
-from edgekit.media.video import Video
 from edgekit.video import watching
+from edgekit.video.video_file import Video
 from tests.video.rig import PATIENCE, numbered, write_clip
 
 OURS = str(Path(watching.__file__).parent)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from edgekit.errors import InputError
-from edgekit.media.video import Video
+from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 from tests.video.rig import numbered, write_clip
 

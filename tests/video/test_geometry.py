@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from edgekit.compiler.calibration import load_calibration
-from edgekit.media.video import Video
 from edgekit.video.decoders.orientation import orientation_in
+from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 from tests.support.toys import picture
 from tests.video.rig import until, watching, write_clip

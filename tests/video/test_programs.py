@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 from edgekit.errors import InputError
-from edgekit.media.saving import Saver
-from edgekit.media.video import Video
+from edgekit.video.saving import Saver
+from edgekit.video.video_file import Video
 from tests.support.backends import ON_A_GPU
 from tests.support.cli import run_cli
 from tests.support.toys import picture

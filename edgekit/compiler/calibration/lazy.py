@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from edgekit.runtime.selftest import Images
+from edgekit.backends.executor import Sample
 
 
-class LazySamples(Sequence[Images]):
+class LazySamples(Sequence[Sample]):
     """Each sample is read when it is asked for. A slice is as lazy."""
 
-    def __init__(self, readers: Iterable[Callable[[], Images]]) -> None:
+    def __init__(self, readers: Iterable[Callable[[], Sample]]) -> None:
         self._readers = list(readers)
 
     def __len__(self) -> int:
@@ -19,15 +19,15 @@ class LazySamples(Sequence[Images]):
     def __getitem__(self, index: Any) -> Any:
         return LazySamples(self._readers[index]) if isinstance(index, slice) else self._readers[index]()
 
-    def __iter__(self) -> Iterator[Images]:
+    def __iter__(self) -> Iterator[Sample]:
         return (read() for read in self._readers)
 
 
-def joined(*parts: Sequence[Images]) -> LazySamples:
+def joined(*parts: Sequence[Sample]) -> LazySamples:
     """The samples of all parts in turn, without reading any."""
     return LazySamples(partial(part.__getitem__, index) for part in parts for index in range(len(part)))
 
 
-def mapped(change: Callable[[Images], Images], samples: Sequence[Images]) -> LazySamples:
+def mapped(change: Callable[[Sample], Sample], samples: Sequence[Sample]) -> LazySamples:
     """Each sample as `change` leaves it, without reading any."""
     return LazySamples(partial(lambda index: change(samples[index]), index) for index in range(len(samples)))

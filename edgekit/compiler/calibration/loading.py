@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.backends.executor import Sample
 from edgekit.bundle import Scaling
 from edgekit.compiler.calibration.lazy import LazySamples
 from edgekit.compiler.calibration.selection import Thumbnail, pick_varied, thumbnail
@@ -18,9 +19,8 @@ from edgekit.compiler.spool import Spool
 from edgekit.errors import InputError
 from edgekit.media.depth import FlattenedError
 from edgekit.media.images import find_images, read_image
-from edgekit.media.video import Video, is_video
 from edgekit.progress import Progress, silent, tracked
-from edgekit.runtime.selftest import Images
+from edgekit.video.video_file import Video, is_video
 
 MAX_FRAMES = 128
 MAX_EXAMINED = 2048  # of a larger folder or video, this many at even intervals
@@ -33,7 +33,7 @@ Size = tuple[int, int]  # width and height
 
 
 @dataclass
-class Census:
+class CalibrationStats:
     """What became of the frames."""
 
     found: int = 0
@@ -58,7 +58,11 @@ class Calibration(LazySamples):
     """Distinct frames, the most varied first. Each is read from disk when it is asked for."""
 
     def __init__(
-        self, readers: Sequence[Callable[[], Images]], names: Sequence[str], census: Census, sizes: Iterable[Size]
+        self,
+        readers: Sequence[Callable[[], Sample]],
+        names: Sequence[str],
+        census: CalibrationStats,
+        sizes: Iterable[Size],
     ) -> None:
         super().__init__(readers)
         self.names, self.census = names, census
@@ -97,7 +101,7 @@ def load_calibration(
 
 
 def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, scaling: Scaling | None) -> Calibration:
-    census = Census()
+    census = CalibrationStats()
     files = _paired(folder, input_names, census) if len(input_names) > 1 else [(one,) for one in find_images(folder)]
     if not files:
         raise InputError(f"{folder} holds no images. Put frames from your camera in it, or pass --calib a video file.")
@@ -127,11 +131,11 @@ def _size(image: NDArray[Any]) -> Size:
     return image.shape[1], image.shape[0]
 
 
-def _read_sample(files: Files, scaling: Scaling | None) -> Images:
+def _read_sample(files: Files, scaling: Scaling | None) -> Sample:
     return [read_image(file, scaling) for file in files]
 
 
-def _paired(folder: Path, input_names: Sequence[str], census: Census) -> list[Files]:
+def _paired(folder: Path, input_names: Sequence[str], census: CalibrationStats) -> list[Files]:
     """Images belong together if their names are the same apart from the suffix."""
     by_input = []
     for name in input_names:
@@ -147,7 +151,7 @@ def _paired(folder: Path, input_names: Sequence[str], census: Census) -> list[Fi
 
 
 def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Calibration:
-    census = Census()
+    census = CalibrationStats()
     picked = _pick(path, _video_thumbnails(path, progress, scaling, census), census)
     reclaim()  # the first decoder's frames
     # Seeking is slow and inexact, so the picked frames wait on disk.
@@ -164,7 +168,7 @@ def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Cali
 
 
 def _video_thumbnails(
-    path: Path, progress: Progress, scaling: Scaling | None, census: Census
+    path: Path, progress: Progress, scaling: Scaling | None, census: CalibrationStats
 ) -> dict[int, Thumbnail | None]:
     thumbnails: dict[int, Thumbnail | None] = {}
     interval = 1
@@ -184,11 +188,11 @@ def _video_thumbnails(
     return thumbnails
 
 
-def _read_frame(read: Callable[[], NDArray[Any]]) -> Images:
+def _read_frame(read: Callable[[], NDArray[Any]]) -> Sample:
     return [read()]
 
 
-def _pick(source: Path, thumbnails: dict[int, Thumbnail | None], census: Census) -> list[int]:
+def _pick(source: Path, thumbnails: dict[int, Thumbnail | None], census: CalibrationStats) -> list[int]:
     usable = {index: small for index, small in thumbnails.items() if small is not None}
     census.examined, census.blank = len(thumbnails) + len(census.unreadable), len(thumbnails) - len(usable)
     if not usable:

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.runtime.selftest import Images
+from edgekit.backends.executor import Sample
 
 Thumbnail = NDArray[np.uint8]
 
@@ -16,7 +16,7 @@ _BLANK_LEVELS = 8
 _SAME_LEVELS = 4  # what saving a JPEG again can change
 
 
-def thumbnail(images: Images) -> Thumbnail | None:
+def thumbnail(images: Sample) -> Thumbnail | None:
     """One row of pixels, or None if every image is flat apart from sensor noise."""
     reduced = [cv2.resize(image, (_BLANK_SIDE, _BLANK_SIDE), interpolation=cv2.INTER_AREA) for image in images]
     if all(np.ptp(plane) <= _BLANK_LEVELS for image in reduced for plane in cv2.split(image)):

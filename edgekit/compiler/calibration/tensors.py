@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.compiler.calibration.loading import MAX_FRAMES, Census
+from edgekit.api.engine import typed_for
+from edgekit.backends.executor import Sample
+from edgekit.compiler.calibration.loading import MAX_FRAMES, CalibrationStats
 from edgekit.errors import InputError
 from edgekit.media.files import find_files
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.engine import typed_for
-from edgekit.runtime.selftest import Images
 
 MAX_BYTES = 2 << 30  # of one file, unpacked
 
@@ -31,10 +31,10 @@ class Declared(NamedTuple):
     dtype: str
 
 
-class TensorCalibration(list[Images]):
+class TensorCalibration(list[Sample]):
     """Distinct samples."""
 
-    def __init__(self, samples: Sequence[Images], census: Census) -> None:
+    def __init__(self, samples: Sequence[Sample], census: CalibrationStats) -> None:
         super().__init__(samples)
         self.report = vars(census)
         self.notes = [f"Calibration samples left out: {', '.join(census.left_out())}."] if census.left_out() else []
@@ -43,8 +43,8 @@ class TensorCalibration(list[Images]):
 
 
 def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progress: Progress) -> TensorCalibration:
-    path, census, interval = Path(path), Census(), 1
-    kept: dict[int, Images] = {}
+    path, census, interval = Path(path), CalibrationStats(), 1
+    kept: dict[int, Sample] = {}
     seen: set[bytes] = set()
     shapes = None
     for file in tracked(find_files(path, {".npz"}) if path.is_dir() else [path], "Reading samples", progress):
@@ -68,7 +68,7 @@ def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progr
     return TensorCalibration([samples[index * len(kept) // census.used] for index in range(census.used)], census)
 
 
-def _samples(file: Path, inputs: Sequence[Declared]) -> Iterator[Images]:
+def _samples(file: Path, inputs: Sequence[Declared]) -> Iterator[Sample]:
     stacks = [_stack(file, one, array) for one, array in zip(inputs, _arrays(file, inputs), strict=True)]
     if len({len(stack) for stack in stacks}) > 1:
         counts = {one.name: len(stack) for one, stack in zip(inputs, stacks, strict=True)}

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import helper
 from onnx_ir.passes import common
 
-from edgekit.compiler.source.structure import nested
+from edgekit.compiler.importer.structure import nested
 from edgekit.errors import InputError
 from edgekit.layers.functions import DOMAIN, DYSAMPLE, LAYERS, SELECTIVE_SCAN_2D, attach
 from edgekit.layers.functions.layer import OLDEST_OPSET

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.fusion.probe import Probe, attributes_of
 from edgekit.compiler.fusion.proposals import Proposal, call, shaped
 from edgekit.layers.functions import INVERSE_REAL_FFT2, REAL_FFT2, Builder

@@ -8,9 +8,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from edgekit.backends.cpu import Session
-from edgekit.compiler import graphs
-from edgekit.compiler.source.structure import needed
+from edgekit import graphs
+from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler.importer.structure import needed
 from edgekit.layers.functions import LAYERS, attach
 
 Array = NDArray[Any]

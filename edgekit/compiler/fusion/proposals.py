@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from edgekit.compiler.fusion.probe import SHAPE_READERS, Probe, is_chained, is_same
-from edgekit.compiler.source.structure import needed
+from edgekit.compiler.importer.structure import needed
 from edgekit.errors import InferenceError
 from edgekit.layers.functions import Builder, Layer
 

@@ -4,7 +4,7 @@ import copy
 
 import onnx
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.fusion import fourier, sampling
 from edgekit.compiler.fusion.probe import ANCHORS, Probe
 from edgekit.compiler.fusion.proposals import try_to_apply

@@ -9,12 +9,12 @@ import onnx
 from edgekit.bundle import Head
 from edgekit.compiler.heads.cutting import cut_at, cut_for
 from edgekit.compiler.heads.probing import with_working_batch
-from edgekit.compiler.heads.reading import Reading, tensors_of
+from edgekit.compiler.heads.reading import HeadCandidate, tensors_of
 from edgekit.compiler.heads.search import find_readings
 from edgekit.compiler.heads.tail import Tail
-from edgekit.compiler.recipes.settings import HeadSettings, Settings
+from edgekit.compiler.preprocessing.settings import HeadSettings, RecipeSettings
 from edgekit.errors import InputError, ModelError
-from edgekit.runtime.cpu.postprocess import DecodeFunction
+from edgekit.tasks.detection.postprocess import DecodeFunction
 
 _MOST_LISTED = 12
 
@@ -22,17 +22,17 @@ _MOST_LISTED = 12
 @dataclass(frozen=True)
 class Cut:
     model: onnx.ModelProto
-    readings: list[Reading]  # all of this one graph's outputs; none where a decode function reads them
+    readings: list[HeadCandidate]  # all of this one graph's outputs; none where a decode function reads them
     classes: int
 
 
-def cut_graph(tail: Tail, size: tuple[int, int], settings: Settings, decode: DecodeFunction | None) -> Cut:
+def cut_graph(tail: Tail, size: tuple[int, int], settings: RecipeSettings, decode: DecodeFunction | None) -> Cut:
     if decode:
         shapes = {name: _plain_output(tail, name).shape for name in tail.outputs}
         model = cut_at(tail.model, tail.model.graph.node, shapes)
         return Cut(with_working_batch(model, tail), [], _classes_from(decode, tail))
     if settings.head:
-        readings = [Reading(_described(tail, settings.head, size), "given")]
+        readings = [HeadCandidate(_described(tail, settings.head, size), "given")]
     else:
         readings = find_readings(tail, size, settings.anchors, len(settings.names or ()) or None)
     if not readings:
@@ -86,7 +86,7 @@ def _classes_from(decode: DecodeFunction, tail: Tail) -> int:
     return shapes[1][1]
 
 
-def _unknown_head(tail: Tail, settings: Settings) -> ModelError:
+def _unknown_head(tail: Tail, settings: RecipeSettings) -> ModelError:
     def listed(texts: list[str]) -> str:
         return ", ".join(texts[:_MOST_LISTED]) + (
             f" and {len(texts) - _MOST_LISTED} more" * (len(texts) > _MOST_LISTED)

@@ -9,12 +9,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from edgekit.bundle import Head, Span
-from edgekit.compiler.heads.reading import Reading, tensors_of
+from edgekit.compiler.heads.reading import HeadCandidate, tensors_of
 from edgekit.compiler.heads.tail import Tail
-from edgekit.compiler.source.structure import needed, with_graph
+from edgekit.compiler.importer.structure import needed, with_graph
 
 
-def cut_for(tail: Tail, reading: Reading) -> tuple[onnx.ModelProto, Head]:
+def cut_for(tail: Tail, reading: HeadCandidate) -> tuple[onnx.ModelProto, Head]:
     """The graph up to the head's tensors, each given a batch axis and x before y where it lacks them."""
     head, nodes = reading.head, list(tail.model.graph.node)
     shapes = {name: tail.values[name].shape for name in tensors_of(head)}

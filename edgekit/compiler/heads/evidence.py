@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from edgekit.backends.executor import Tensors
-from edgekit.bundle import Head, Origin, Spec
-from edgekit.compiler.heads.reading import Reading
+from edgekit.bundle import Head, ModelSpec, Origin
+from edgekit.compiler.heads.reading import HeadCandidate
 from edgekit.compiler.network import Samples
-from edgekit.compiler.recipes.trials import CONFIDENT, MIRRORED, Trials, overlaps
+from edgekit.compiler.preprocessing.trials import CONFIDENT, MIRRORED, CandidateRunner, overlaps
 from edgekit.errors import ModelError
 from edgekit.progress import Progress
-from edgekit.runtime.cpu.decode import decode
-from edgekit.runtime.cpu.nms import iou, suppress
-from edgekit.runtime.detections import Detections
-from edgekit.runtime.options import Options
+from edgekit.tasks.detection.decode import decode
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou, suppress
+from edgekit.tasks.task import CallOptions
 
 _STAGE = "Checking the boxes"
 _MOST_FRAMES = 24
@@ -33,7 +33,9 @@ class Choice(NamedTuple):
     notes: list[str]
 
 
-def choose_reading(readings: list[Reading], trials: Trials, spec: Spec, samples: Samples, progress: Progress) -> Choice:
+def choose_reading(
+    readings: list[HeadCandidate], trials: CandidateRunner, spec: ModelSpec, samples: Samples, progress: Progress
+) -> Choice:
     """The first reading is the usual one, which stands where the frames show too little."""
     if not readings:
         return Choice(0, {"boxes": "given"}, [])
@@ -62,7 +64,7 @@ def choose_reading(readings: list[Reading], trials: Trials, spec: Spec, samples:
     return _choice(readings, best, "measured")
 
 
-def _choice(readings: list[Reading], position: int, boxes: Origin) -> Choice:
+def _choice(readings: list[HeadCandidate], position: int, boxes: Origin) -> Choice:
     reading, notes = readings[position], []
     origins = {"boxes": boxes}
     if reading.head.coding == "yolov5":
@@ -86,7 +88,7 @@ def _choice(readings: list[Reading], position: int, boxes: Origin) -> Choice:
 
 
 def _measure(
-    heads: list[Head], trials: Trials, spec: Spec, samples: Samples, progress: Progress
+    heads: list[Head], trials: CandidateRunner, spec: ModelSpec, samples: Samples, progress: Progress
 ) -> tuple[list[list[float]], list[list[float]]]:
     """For each head, the IoUs of its boxes with their mirrored selves, and with other cells' boxes of one object."""
     mirrored: list[list[float]] = [[] for _ in heads]
@@ -121,7 +123,7 @@ def _mirrored_ious(found: Detections, in_mirror: Detections) -> list[float]:
 
 def _agreement(outputs: Tensors, head: Head) -> list[float]:
     """For each object, the mean IoU of its best box with the others that were predicted for it."""
-    found, means = decode(outputs, head, Options(conf=CONFIDENT)), []
+    found, means = decode(outputs, head, CallOptions(conf=CONFIDENT)), []
     for best in suppress(found, _SAME_OBJECT, _ENOUGH_BOXES):
         ious = np.delete(iou(found.xyxy[best], found.xyxy) * (found.class_id == found.class_id[best]), best)
         if (ious > _SAME_OBJECT).any():

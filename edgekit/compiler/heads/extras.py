@@ -10,8 +10,8 @@ import numpy as np
 from edgekit.bundle import Extras, Head, Level, Span
 from edgekit.compiler.heads.reading import tensors_of
 from edgekit.compiler.heads.tail import Tail
-from edgekit.runtime.cpu.decode import Floats
-from edgekit.runtime.cpu.extras import Survivors, angles_of, corners_of, keypoints_of
+from edgekit.tasks.detection.decode import Floats
+from edgekit.tasks.detection.extras import Survivors, angles_of, corners_of, keypoints_of
 
 _ANGLES = (Extras("angle", 1, gain=math.pi, offset=-math.pi / 4, sigmoid=True), Extras("angle", 1))
 _KEYPOINT_CODINGS = ((2.0, 0.0), (1.0, 0.5))  # gain and offset: YOLOv8's and YOLO26's

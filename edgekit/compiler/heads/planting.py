@@ -11,13 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Head, Level, Span
 from edgekit.compiler.heads.extras import as_reported
 from edgekit.compiler.heads.reading import tensors_of
 from edgekit.compiler.heads.tail import Tail
 from edgekit.errors import InferenceError
-from edgekit.runtime.cpu.decode import Floats, level_boxes, level_scores, table_of
+from edgekit.tasks.detection.decode import Floats, level_boxes, level_scores, table_of
 
 _NOTHING = 20.0  # the size of a logit that leaves no doubt
 _SCORE_TOLERANCE = 2e-5
@@ -34,7 +34,7 @@ class Planted(NamedTuple):
     extra: Floats | None = None  # the mask coefficients, keypoints or angle that such a row must hold too
 
 
-class Planter:
+class DecodeVerifier:
     def __init__(self, tail: Tail, size: tuple[int, int], outputs: Sequence[str]) -> None:
         self._tail, self._outputs = tail, outputs
         self._frame = np.array(size * 2, np.float32)

@@ -7,21 +7,21 @@ import onnx
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Recipe
-from edgekit.compiler.graphs import opset_of, with_outputs
 from edgekit.compiler.heads.tail import Tail
+from edgekit.compiler.importer import SourceModel
+from edgekit.compiler.importer.inputs import at_size
+from edgekit.compiler.importer.structure import nested
 from edgekit.compiler.memory import open_session
-from edgekit.compiler.recipes.trials import batch_of
-from edgekit.compiler.scenes import generated_samples
-from edgekit.compiler.source import Source
-from edgekit.compiler.source.inputs import at_size
-from edgekit.compiler.source.structure import nested
+from edgekit.compiler.preprocessing.trials import batch_of
+from edgekit.compiler.synthetic import generated_samples
 from edgekit.compiler.weights import put_back, weights_of
 from edgekit.errors import InferenceError, ModelError
+from edgekit.graphs import opset_of, with_outputs
 
 _WIDEST_KERNEL_PADDING = 4
 
 
-def probe(source: Source, recipes: Sequence[Recipe]) -> Tail:
+def probe(source: SourceModel, recipes: Sequence[Recipe]) -> Tail:
     feed = batch_of(generated_samples(len(recipes), 1)[0], recipes, source.batch)
     try:
         tail = Tail(at_size(source.model, recipes, source.batch), feed)
@@ -88,7 +88,7 @@ def _alike(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(np.sort(first, None), np.sort(second, None), rtol=0.01, atol=0.01, equal_nan=True)
 
 
-def _cannot_run(source: Source, recipe: Recipe, error: InferenceError) -> ModelError:
+def _cannot_run(source: SourceModel, recipe: Recipe, error: InferenceError) -> ModelError:
     defined = {(function.domain, function.name) for function in source.model.functions}
     unknown = {
         node.op_type

@@ -6,7 +6,7 @@ from edgekit.bundle import Head, Origin
 
 
 @dataclass(frozen=True)
-class Reading:
+class HeadCandidate:
     head: Head
     boxes: Origin = "read"  # "assumed": nothing in the graph settles how its boxes are coded
     y_first: bool = False  # the box table holds y before x

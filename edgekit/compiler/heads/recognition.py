@@ -1,51 +1,39 @@
 """From a source model to a network whose outputs, recipe and classes are known."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from edgekit.bundle import Head, Origin, Spec
+from edgekit.bundle import Head, ModelSpec, Origin
 from edgekit.compiler.heads.candidates import Cut, cut_graph
 from edgekit.compiler.heads.evidence import choose_reading
 from edgekit.compiler.heads.probing import probe
-from edgekit.compiler.network import Network, Samples
-from edgekit.compiler.recipes import Overrides
-from edgekit.compiler.recipes.measuring import settle_recipe
-from edgekit.compiler.recipes.metadata import exporters_recipe, read_metadata
-from edgekit.compiler.recipes.names import names_for
-from edgekit.compiler.recipes.settings import Settings, merged
-from edgekit.compiler.recipes.size import input_size
-from edgekit.compiler.recipes.standards import recipes_for
-from edgekit.compiler.recipes.trials import Trials
-from edgekit.compiler.source import Source
+from edgekit.compiler.importer import SourceModel
+from edgekit.compiler.network import Analysis, Network, Samples
+from edgekit.compiler.preprocessing import Overrides
+from edgekit.compiler.preprocessing.measuring import settle_recipe
+from edgekit.compiler.preprocessing.metadata import exporters_recipe, read_metadata
+from edgekit.compiler.preprocessing.names import names_for
+from edgekit.compiler.preprocessing.settings import RecipeSettings, merged
+from edgekit.compiler.preprocessing.size import input_size
+from edgekit.compiler.preprocessing.standards import recipes_for
+from edgekit.compiler.preprocessing.trials import CandidateRunner
 from edgekit.errors import ModelError
 from edgekit.progress import Progress, silent
 
 _STAGE = "Recognising the head"
 
 
-@dataclass(frozen=True)
-class Recognised:
-    network: Network
-    notes: tuple[str, ...]  # for the user: what was assumed or left out
-    _at_size: Callable[[tuple[int, int]], Network] = field(repr=False)
-
-    def resized(self, width: int, height: int) -> "Recognised":
-        """A resizable source at another input size, with all that was settled kept."""
-        return replace(self, network=self._at_size((width, height)))
-
-
 def recognise(
-    source: Source, samples: Samples = (), overrides: Overrides | None = None, progress: Progress = silent
-) -> Recognised:
+    source: SourceModel, samples: Samples = (), overrides: Overrides | None = None, progress: Progress = silent
+) -> Analysis:
     """Cut the graph at its raw head outputs. `samples` settle what neither the user nor the file does."""
     progress(_STAGE, 0, 1)
-    decode, given = (overrides.decode, overrides.settings()) if overrides else (None, Settings())
+    decode, given = (overrides.decode, overrides.settings()) if overrides else (None, RecipeSettings())
     read, notes = read_metadata(source)
     size, size_origin = input_size(source, given.size, read.size)
     if size_origin == "assumed":
         notes.append(f"The model takes any size and names none, so {size[0]}x{size[1]} is assumed; --size sets it.")
 
-    def cut_at(size: tuple[int, int], settings: Settings) -> Cut:
+    def cut_at(size: tuple[int, int], settings: RecipeSettings) -> Cut:
         return cut_graph(probe(source, recipes_for(source.inputs, settings, size)), size, settings, decode)
 
     cut = cut_at(size, given.over(read))
@@ -59,8 +47,8 @@ def recognise(
     names, names_note = names_for(cut.classes, settings.names, origins.get("names"))
     progress(_STAGE, 1, 1)
 
-    trials = Trials(cut.model, decode)
-    trial = Spec(recipes_for(source.inputs, settings, size), likeliest, names, source.batch or 1)
+    trials = CandidateRunner(cut.model, decode)
+    trial = ModelSpec(recipes_for(source.inputs, settings, size), likeliest, names, source.batch or 1)
     settled = settle_recipe(source, trials, trial, settings, samples, progress)
     recipes = recipes_for(source.inputs, settled.settings, size)
     choice = choose_reading(cut.readings, trials, replace(trial, recipes=recipes), samples, progress)
@@ -73,7 +61,7 @@ def recognise(
         head = (
             _with_iou(cut.readings[choice.position].head, settings.iou or source.plugin_iou) if cut.readings else None
         )
-        spec = Spec(recipes_for(source.inputs, settled.settings, size), head, names, trial.batch, origins)
+        spec = ModelSpec(recipes_for(source.inputs, settled.settings, size), head, names, trial.batch, origins)
         return Network(cut.model, spec, decode)
 
     def at_size(other: tuple[int, int]) -> Network:
@@ -83,7 +71,7 @@ def recognise(
             raise ModelError(f"{source.name} has another head at {other[0]}x{other[1]}. Convert it at its own size.")
         return network_of(again, other)
 
-    return Recognised(network_of(cut, size), tuple(notes), at_size)
+    return Analysis(network_of(cut, size), tuple(notes), at_size)
 
 
 def _with_iou(head: Head, iou: float | None) -> Head:

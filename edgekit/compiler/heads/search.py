@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from edgekit.compiler.heads.extras import mask_and_keypoint_heads, oriented_heads
 from edgekit.compiler.heads.grids import grid_heads, uses_every_channel
-from edgekit.compiler.heads.planting import Planter
-from edgekit.compiler.heads.reading import Reading, tensors_of
+from edgekit.compiler.heads.planting import DecodeVerifier
+from edgekit.compiler.heads.reading import HeadCandidate, tensors_of
 from edgekit.compiler.heads.tables import table_readings, tables_in
 from edgekit.compiler.heads.tail import Tail
 from edgekit.compiler.heads.undecoded import Anchors, is_undecoded, undecoded_readings
@@ -14,16 +14,18 @@ from edgekit.errors import ModelError
 _MOST_PAIRINGS = 24
 
 
-def find_readings(tail: Tail, size: tuple[int, int], anchors: Anchors | None, classes: int | None) -> list[Reading]:
+def find_readings(
+    tail: Tail, size: tuple[int, int], anchors: Anchors | None, classes: int | None
+) -> list[HeadCandidate]:
     """Several where only frames can tell them apart, and none for an unknown head."""
     found = undecoded_readings(tail, size, anchors) if is_undecoded(tail) else _decoded_maps(tail, size)
     return found or (_before_selection(tail, size, classes) if tail.selected else _from_outputs(tail, size, classes))
 
 
-def _decoded_maps(tail: Tail, size: tuple[int, int]) -> list[Reading]:
+def _decoded_maps(tail: Tail, size: tuple[int, int]) -> list[HeadCandidate]:
     """The last layers' maps, decoded as the graph itself decodes them."""
     listed = [name for name in tail.outputs if name in tail.values and _is_table(tail, name)]
-    planter = Planter(tail, size, listed)
+    planter = DecodeVerifier(tail, size, listed)
     grids = {tail.values[name].shape[2:] for name in tail.behind(listed)}
     heads = [head for head in grid_heads(tail, size) if {(level.rows, level.columns) for level in head.levels} == grids]
     heads += [turned for head in heads for turned in oriented_heads(tail, head)]
@@ -39,10 +41,10 @@ def _decoded_maps(tail: Tail, size: tuple[int, int]) -> list[Reading]:
         proven = next(filter(None, map(planter.confirm, mask_and_keypoint_heads(tail, proven))), proven)
     if proven.iou is None and proven.bins == 16:
         proven = replace(proven, family="YOLOv10")
-    return [Reading(proven, leaves_out=not uses_every_channel(tail, proven))]
+    return [HeadCandidate(proven, leaves_out=not uses_every_channel(tail, proven))]
 
 
-def _before_selection(tail: Tail, size: tuple[int, int], classes: int | None) -> list[Reading]:
+def _before_selection(tail: Tail, size: tuple[int, int], classes: int | None) -> list[HeadCandidate]:
     """The last tables of boxes and scores before the graph's top-k or NMS."""
     names = [*tail.roots, *(name for node in tail.nodes for name in node.output if name not in tail.selected)]
     tables = tables_in(tail, names[::-1])
@@ -56,14 +58,14 @@ def _before_selection(tail: Tail, size: tuple[int, int], classes: int | None) ->
             _is_narrow(tail, name) for name in {*tail.outputs} - {*outputs}
         ):
             continue
-        if head := Planter(tail, size, outputs).confirm(reading.head):
+        if head := DecodeVerifier(tail, size, outputs).confirm(reading.head):
             return [replace(reading, head=head, leaves_out=len(outputs) < len(tail.outputs))]
         if (tried := tried + 1) == _MOST_PAIRINGS:
             break
     return []
 
 
-def _from_outputs(tail: Tail, size: tuple[int, int], classes: int | None) -> list[Reading]:
+def _from_outputs(tail: Tail, size: tuple[int, int], classes: int | None) -> list[HeadCandidate]:
     found = list(table_readings(tail, size, tables_in(tail, tail.outputs), classes))
     if len(found) != 1:
         return []

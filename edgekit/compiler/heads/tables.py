@@ -8,9 +8,9 @@ import numpy as np
 
 from edgekit.bundle import Head, Level, Span
 from edgekit.bundle.head import Activation, BoxCoding
-from edgekit.compiler.heads.reading import Reading
+from edgekit.compiler.heads.reading import HeadCandidate
 from edgekit.compiler.heads.tail import Tail
-from edgekit.runtime.cpu.decode import Floats
+from edgekit.tasks.detection.decode import Floats
 
 End = Literal["before", "after"]
 
@@ -46,7 +46,7 @@ def tables_in(tail: Tail, names: list[str]) -> list[Table]:
 
 def table_readings(
     tail: Tail, size: tuple[int, int], tables: list[Table], classes: int | None = None
-) -> Iterator[Reading]:
+) -> Iterator[HeadCandidate]:
     """Every pairing of boxes and scores whose values look the part. `classes` is their number, if it is known."""
     activations: dict[str, Activation] = {
         node.input[0]: "sigmoid" if node.op_type == "Sigmoid" else "softmax"
@@ -66,7 +66,7 @@ def table_readings(
                 yield from _with_scores(tail, reading, scores, activation)
 
 
-def _read_boxes(tail: Tail, size: tuple[int, int], boxes: Table) -> Reading | None:
+def _read_boxes(tail: Tail, size: tuple[int, int], boxes: Table) -> HeadCandidate | None:
     """A reading whose scores are still to be filled in."""
     first, second = boxes.rows[:, :2], boxes.rows[:, 2:]
     ordered = (second >= first).all(axis=1).mean() > 0.95 and tail.made_by(boxes.span.output) != "Sigmoid"
@@ -83,7 +83,7 @@ def _read_boxes(tail: Tail, size: tuple[int, int], boxes: Table) -> Reading | No
         return None
     level = Level(len(boxes.rows), 1, (float(unit[0]), float(unit[1])), boxes.span, boxes.span)
     head = Head("DETR" if queries else "SSD", 1, (level,), coding, iou=None if queries else 0.5)
-    return Reading(head, "read" if ordered and not queries else "assumed", y_first=y_first)
+    return HeadCandidate(head, "read" if ordered and not queries else "assumed", y_first=y_first)
 
 
 def _are_queries(tail: Tail, centres: Floats) -> bool:
@@ -118,8 +118,8 @@ def _backgrounds(rows: Floats, share: float) -> list[End]:
     return [end for end in sorted(wins, key=lambda end: -wins[end]) if wins[end] >= share and rows.shape[1] > 1]
 
 
-def _with_scores(tail: Tail, reading: Reading, scores: Table, activation: Activation) -> Iterator[Reading]:
-    def with_classes(head: Head, first: int, classes: int) -> Reading:
+def _with_scores(tail: Tail, reading: HeadCandidate, scores: Table, activation: Activation) -> Iterator[HeadCandidate]:
+    def with_classes(head: Head, first: int, classes: int) -> HeadCandidate:
         level = replace(head.levels[0], scores=replace(scores.span, channel=scores.span.channel + first))
         return replace(reading, head=replace(head, classes=classes, levels=(level,)))
 
@@ -135,7 +135,7 @@ def _with_scores(tail: Tail, reading: Reading, scores: Table, activation: Activa
         yield with_classes(replace(head, background=background), int(end == "before"), channels - 1)
 
 
-def _joined(tail: Tail, reading: Reading, table: Table, classes: int | None) -> Iterator[Reading]:
+def _joined(tail: Tail, reading: HeadCandidate, table: Table, classes: int | None) -> Iterator[HeadCandidate]:
     """One table of a box, perhaps its objectness, and its class scores."""
     width = table.rows.shape[1]
     objectness = _has_objectness(tail, width, classes)

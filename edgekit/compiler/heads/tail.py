@@ -9,11 +9,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
-from edgekit.compiler.graphs import with_outputs
+from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler.importer.structure import needed, nested, reads, subgraphs, with_graph
 from edgekit.compiler.memory import open_session
-from edgekit.compiler.source.structure import needed, nested, reads, subgraphs, with_graph
+from edgekit.graphs import with_outputs
 
 _QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 _KEEPING = _QUANTIZING | {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}

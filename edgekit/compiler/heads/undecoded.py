@@ -8,9 +8,9 @@ import numpy as np
 
 from edgekit.bundle import Head, Level, Span
 from edgekit.compiler.heads.grids import grid_heads, uses_every_channel
-from edgekit.compiler.heads.reading import Reading, tensors_of
+from edgekit.compiler.heads.reading import HeadCandidate, tensors_of
 from edgekit.compiler.heads.tail import MOVING, Tail
-from edgekit.runtime.cpu.decode import Floats
+from edgekit.tasks.detection.decode import Floats
 
 Anchors = Sequence[Sequence[float]]
 """For each map from the finest on: width, height, width, height... in network pixels."""
@@ -34,7 +34,7 @@ def is_undecoded(tail: Tail) -> bool:
     return tail.operators <= MOVING | {"Sigmoid", "Softmax", "Conv", "MatMul"}
 
 
-def undecoded_readings(tail: Tail, size: tuple[int, int], anchors: Anchors | None) -> list[Reading]:
+def undecoded_readings(tail: Tail, size: tuple[int, int], anchors: Anchors | None) -> list[HeadCandidate]:
     """The heads that use every channel and whose channels look the part, the usual one first."""
     readings = []
     for head in grid_heads(tail, size):
@@ -42,11 +42,11 @@ def undecoded_readings(tail: Tail, size: tuple[int, int], anchors: Anchors | Non
         if not fits or _may_be_another_coding(tail, head):
             continue
         if head.coding != "yolov5":
-            readings.append(Reading(head, "assumed"))
+            readings.append(HeadCandidate(head, "assumed"))
             continue
         owner = "" if anchors else _anchors_owner(tail, head)
         if anchored := _with_anchors(head, anchors or _STANDARD_ANCHORS[owner]):
-            readings.append(Reading(anchored, "assumed", assumed_anchors=owner))
+            readings.append(HeadCandidate(anchored, "assumed", assumed_anchors=owner))
     return sorted(readings, key=lambda reading: reading.head.cell_offset != _usual_offset(tail, reading.head))
 
 

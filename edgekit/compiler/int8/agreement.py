@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from edgekit.backends.executor import Tensors
 from edgekit.compiler.int8.shapes import Shapes, shape_losses, surviving_shapes
 from edgekit.compiler.network import Network
-from edgekit.runtime.cpu.decode import Candidates, decode, decode_with_cells, pick
-from edgekit.runtime.cpu.nms import iou, suppress
-from edgekit.runtime.options import Options
+from edgekit.tasks.detection.decode import Candidates, decode, decode_with_cells, pick
+from edgekit.tasks.detection.nms import iou, suppress
+from edgekit.tasks.task import CallOptions
 
 _LEAST_SCORE = 0.05
 _MAX_FOUND = 200
@@ -67,7 +67,7 @@ class Agreement(NamedTuple):
 def view(network: Network, outputs: Tensors, conf: float) -> View:
     """From one frame's outputs. It goes well below the deployed threshold `conf`, as mAP does."""
     least = min(_LEAST_SCORE, conf / 2)
-    options = Options(least / 5, multi_label=True).for_head(network.spec.head)
+    options = CallOptions(least / 5, multi_label=True).for_head(network.spec.head)
     cells = None
     if network.decode:
         boxes, scores = (np.asarray(array, np.float32) for array in network.decode(outputs))

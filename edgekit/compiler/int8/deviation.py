@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
-from edgekit.bundle import Map, Spec
+from edgekit.bundle import Map, ModelSpec
 from edgekit.compiler.int8.gate import Check
-from edgekit.runtime.maps import MASK_THRESHOLD, components, peaks
+from edgekit.tasks.dense.maps import MASK_THRESHOLD, components, peaks
 
 _MOST_VALUES = 500_000  # kept of one output on one sample; masks are kept whole
 _CLEAR = MASK_THRESHOLD + 0.05  # a weaker target comes and goes with any noise
@@ -87,7 +87,7 @@ class Deviation:
             yield f"{name}: against float", text
 
 
-def readings(spec: Spec, outputs: Tensors) -> dict[str, Reading]:
+def readings(spec: ModelSpec, outputs: Tensors) -> dict[str, Reading]:
     """From one sample's outputs."""
     soft = {one.output: one for one in spec.maps if one.kind in ("mask", "classes")}
     found = {}

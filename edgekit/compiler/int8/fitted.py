@@ -24,7 +24,7 @@ class Weights:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class QuantParams:
     """A group with all the numbers that INT8 needs."""
 
     group: Group

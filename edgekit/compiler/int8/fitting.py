@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from edgekit.compiler.int8.channels import along
-from edgekit.compiler.int8.fitted import Fitted
+from edgekit.compiler.int8.fitted import QuantParams
 from edgekit.compiler.int8.frames import Frames
 from edgekit.compiler.int8.histogram import Histogram
-from edgekit.compiler.int8.layers import Layer
+from edgekit.compiler.int8.layers import WeightedLayer
 from edgekit.compiler.int8.placement import Group
 from edgekit.compiler.int8.ranges import Range, forms
-from edgekit.compiler.int8.rounding import Moments
+from edgekit.compiler.int8.rounding import GptqSolver
 from edgekit.compiler.int8.topology import Arrays
 from edgekit.compiler.memory import trim_heap
 from edgekit.progress import tracked
@@ -23,7 +23,7 @@ _MAX_PATCHES_PER_FRAME = 384
 _SUMS_BYTES, _SUMS_PER_WEIGHT = 160 << 20, 2
 
 
-def fit_groups(frames: Frames, indices: Sequence[int], groups: Sequence[Group]) -> list[Fitted]:
+def fit_groups(frames: Frames, indices: Sequence[int], groups: Sequence[Group]) -> list[QuantParams]:
     """Each group in one or two forms, for the search to choose from."""
     histograms = measure_ranges(frames, indices, groups)
     ranges = [(group, form) for group in groups for form in forms(frames.topology, group, histograms)]
@@ -44,12 +44,12 @@ def measure_ranges(frames: Frames, indices: Sequence[int], groups: Sequence[Grou
     return histograms
 
 
-def fit(frames: Frames, indices: Sequence[int], ranges: Sequence[tuple[Group, Range]]) -> list[Fitted]:
+def fit(frames: Frames, indices: Sequence[int], ranges: Sequence[tuple[Group, Range]]) -> list[QuantParams]:
     """The frames are run once for as many ranges as have room for their sums."""
     topology = frames.topology
     layers = list(dict.fromkeys(layer for group, _ in ranges for layer in group.layers))
     room = _SUMS_BYTES + _SUMS_PER_WEIGHT * sum(array.nbytes for array in topology.constants.values())
-    fitted: list[Fitted] = []
+    fitted: list[QuantParams] = []
     for part in _parts(ranges, room):
         moments = _measure_moments(frames, indices, layers, part)
         trim_heap()
@@ -60,7 +60,7 @@ def fit(frames: Frames, indices: Sequence[int], ranges: Sequence[tuple[Group, Ra
                 for name in group.entries
                 if name in chosen.gains
             }
-            fitted.append(Fitted(group, chosen.scale, weights, gains, chosen.shift))
+            fitted.append(QuantParams(group, chosen.scale, weights, gains, chosen.shift))
         trim_heap()
     return fitted
 
@@ -70,7 +70,7 @@ def _parts(ranges: Sequence[tuple[Group, Range]], room: int) -> list[list[tuple[
     parts: list[list[tuple[Group, Range]]] = []
     free = 0
     for group, chosen in ranges:
-        needed = sum(Moments.bytes_for(layer, chosen) for layer in group.layers)
+        needed = sum(GptqSolver.bytes_for(layer, chosen) for layer in group.layers)
         if needed > free or not parts:
             parts.append([])
             free = room
@@ -80,12 +80,12 @@ def _parts(ranges: Sequence[tuple[Group, Range]], room: int) -> list[list[tuple[
 
 
 def _measure_moments(
-    frames: Frames, indices: Sequence[int], layers: Sequence[Layer], ranges: Sequence[tuple[Group, Range]]
-) -> list[Moments]:
+    frames: Frames, indices: Sequence[int], layers: Sequence[WeightedLayer], ranges: Sequence[tuple[Group, Range]]
+) -> list[GptqSolver]:
     """For each layer of each range. All `layers` are run and sampled, so that no sum depends on the other ranges."""
     shapes, rng = frames.topology.shapes, np.random.default_rng(0)
     activations = _activations(frames, indices, [layer.input for layer in layers], "Measuring layers")
-    moments = [Moments(layer, chosen) for group, chosen in ranges for layer in group.layers]
+    moments = [GptqSolver(layer, chosen) for group, chosen in ranges for layer in group.layers]
     by_layer = defaultdict(list)
     for sums in moments:
         by_layer[sums.source].append(sums)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.int8.judges import judge_of
 from edgekit.compiler.int8.topology import Arrays, Topology, run_detached
 from edgekit.compiler.network import Samples
 from edgekit.errors import InputError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.cpu.preprocess import feed_of
+from edgekit.runtime.preprocess import feed_of
 
 MIN_FRAMES = 8
 _MIN_FRAMES_WITH_OBJECTS = 4

@@ -10,7 +10,7 @@ from edgekit.compiler.int8 import gate
 from edgekit.compiler.int8.agreement import compare, pooled
 from edgekit.compiler.int8.frames import Frames, split
 from edgekit.compiler.int8.histogram import UPPER_EDGES, Doubles, Histogram
-from edgekit.compiler.int8.layers import Floats, Layer, find_layers
+from edgekit.compiler.int8.layers import Floats, WeightedLayer, find_layers
 from edgekit.compiler.int8.topology import Arrays, Topology, is_op, tidied, with_inputs
 from edgekit.compiler.network import Network, Samples
 from edgekit.errors import VerificationError
@@ -96,7 +96,7 @@ def _simulated(topology: Topology, ranges: Mapping[str, float]) -> Network:
     return replace(topology.network, model=topology.assemble(nodes, topology.outputs, more=constants))
 
 
-def _rounded_weights(layer: Layer) -> Floats:
+def _rounded_weights(layer: WeightedLayer) -> Floats:
     others = tuple(axis for axis in range(layer.weights.ndim) if axis != layer.axis)
     scales = np.maximum(np.abs(layer.weights).max(axis=others, keepdims=True), np.float32(1e-12)) / 127
     return np.rint(layer.weights / scales) * scales

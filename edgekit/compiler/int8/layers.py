@@ -16,7 +16,7 @@ _POINTWISE = (*_ACTIVATIONS, "Tanh", "Softplus", "Elu", "Erf", "Add", "Sub", "Mu
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class WeightedLayer:
     node: NodeProto
     weights: Floats
     bias: Floats | None  # by output channel; None where it has no input that could take a correction
@@ -63,7 +63,7 @@ class Layer:
         rows = weights.swapaxes(0, self.axis)
         return rows.reshape(self.groups, -1, rows.shape[1], prod(rows.shape[2:]))
 
-    def undoing(self, gains: Floats) -> "Layer":
+    def undoing(self, gains: Floats) -> "WeightedLayer":
         """The layer that gives the same output when each input channel is multiplied by its gain."""
         weights = self.weights.copy()
         self.matrix(weights)[...] /= gains.reshape(self.groups, 1, -1, 1)
@@ -104,7 +104,7 @@ class Layer:
         return found.reshape(-1, len(chosen))
 
 
-def find_layers(topology: Topology) -> list[Layer]:
+def find_layers(topology: Topology) -> list[WeightedLayer]:
     """Every Conv, ConvTranspose, MatMul and Gemm of an activation with constant weights."""
     layers = []
     for node in topology.nodes:
@@ -125,11 +125,13 @@ def find_layers(topology: Topology) -> list[Layer]:
         linear = last is node or (is_op(last, "Relu", "LeakyRelu", "PRelu") and last.input[0] == node.output[0])
         bias = _bias(topology, node, weights.shape[axis])
         takes_gains = node.op_type == "Conv" and linear and bias is not None
-        layers.append(Layer(node, weights, bias, axis, attribute(node, "group", 1), multiply_adds, result, takes_gains))
+        layers.append(
+            WeightedLayer(node, weights, bias, axis, attribute(node, "group", 1), multiply_adds, result, takes_gains)
+        )
     return layers
 
 
-def output_layers(topology: Topology, layers: list[Layer]) -> set[str]:
+def output_layers(topology: Topology, layers: list[WeightedLayer]) -> set[str]:
     """The names of the layers that reach an output through no other layer. All that follows them is decoding."""
     names, found = {layer.name for layer in layers}, set()
     reaching = set(topology.outputs)

@@ -11,8 +11,8 @@ import cv2
 from edgekit.compiler.int8.agreement import Agreement
 from edgekit.compiler.int8.report import Facts
 from edgekit.compiler.network import Network, Samples
-from edgekit.runtime.drawing import draw
-from edgekit.runtime.options import Options
+from edgekit.tasks.detection.drawing import draw
+from edgekit.tasks.task import CallOptions
 
 _PICTURE_WIDTH = 960
 _LAYERS_SHOWN = 15
@@ -48,7 +48,7 @@ def worst_frame_pictures(
 
     def picture(network: Network, index: int) -> bytes:
         images = samples[index]
-        drawn = draw(images[0], network.detect(images, Options(conf)))
+        drawn = draw(images[0], network.detect(images, CallOptions(conf)))
         shrink = min(1, _PICTURE_WIDTH / max(drawn.shape[:2]))
         small = cv2.resize(drawn, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
         return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from onnx import NodeProto
 
-from edgekit.compiler.int8.layers import Layer, after_activation, output_layers
+from edgekit.compiler.int8.layers import WeightedLayer, after_activation, output_layers
 from edgekit.compiler.int8.topology import Topology, attribute, is_op
 
 # These only move or pick values, so quantizing before them is the same as quantizing after.
@@ -17,11 +17,11 @@ class Group:
     """Tensors that share one scale. They and the layers that read them are in INT8 together, or not at all."""
 
     tensors: tuple[str, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[WeightedLayer, ...]
     moves: tuple[NodeProto, ...]  # from some of the tensors to others
     skips: tuple[tuple[NodeProto, str], ...]  # each residual Add, with the tensor that is its skip input
     shared: frozenset[str]  # the tensors that something else reads too, in float
-    folds: dict[str, Layer]  # by tensor, the layer whose weights can take that tensor's gains
+    folds: dict[str, WeightedLayer]  # by tensor, the layer whose weights can take that tensor's gains
 
     @property
     def name(self) -> str:
@@ -39,7 +39,7 @@ class Group:
         return [name for name in self.tensors if name not in moved]
 
 
-def place(topology: Topology, layers: list[Layer]) -> list[Group]:
+def place(topology: Topology, layers: list[WeightedLayer]) -> list[Group]:
     """The groups, in running order."""
     in_float = output_layers(topology, layers)
     # The weights of a grouped ConvTranspose have no axis that holds all its output channels.
@@ -87,7 +87,7 @@ def _moved_inputs(topology: Topology, node: NodeProto) -> list[str]:
     return [] if any(name in topology.constants for name in sources) else sources
 
 
-def _residual_skips(topology: Topology, layers: list[Layer]) -> list[tuple[NodeProto, str]]:
+def _residual_skips(topology: Topology, layers: list[WeightedLayer]) -> list[tuple[NodeProto, str]]:
     """The Adds that can join the convolution before them: its result stays in the kernel, and the other is read."""
     branches = {layer.result: layer for layer in layers if layer.convolution}
     skips = []

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.errors import ModelError
 
 _INTEGER_OPS = ("ConvInteger", "MatMulInteger", "DynamicQuantize", "QLinear", "QGemm", "QAttention", "MatMulNBits")

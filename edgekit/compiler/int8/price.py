@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from edgekit.compiler.int8.fitted import Fitted
-from edgekit.compiler.int8.layers import Layer, after_activation
+from edgekit.compiler.int8.fitted import QuantParams
+from edgekit.compiler.int8.layers import WeightedLayer, after_activation
 from edgekit.compiler.int8.placement import Group
 from edgekit.compiler.int8.topology import Topology
 
@@ -22,8 +22,8 @@ class Boundary(NamedTuple):
     elements: float
 
 
-class Prices:
-    def __init__(self, topology: Topology, layers: Sequence[Layer], groups: Sequence[Group]) -> None:
+class CostModel:
+    def __init__(self, topology: Topology, layers: Sequence[WeightedLayer], groups: Sequence[Group]) -> None:
         self._topology = topology
         self._elements = {tensor: topology.elements(tensor) for tensor in topology.shapes}
         self._written = {layer: layer.result for layer in layers}  # the tensor that a layer's kernel writes
@@ -40,7 +40,7 @@ class Prices:
                 self._neighbours[group].add(following)
                 self._neighbours[following].add(group)
 
-    def boundaries(self, chosen: Collection[Fitted]) -> list[Boundary]:
+    def boundaries(self, chosen: Collection[QuantParams]) -> list[Boundary]:
         in_int8 = {layer for fitted in chosen for layer in fitted.group.layers}
         entering = {tensor: fitted for fitted in chosen for tensor in fitted.group.entries}
         found = {}
@@ -62,7 +62,7 @@ class Prices:
                 found[tensor] = f"to float after an INT8 {layer.node.op_type}"
         return [Boundary(tensor, cause, self._elements[tensor]) for tensor, cause in found.items()]
 
-    def total(self, chosen: Collection[Fitted]) -> float:
+    def total(self, chosen: Collection[QuantParams]) -> float:
         price = self._in_half + sum(_LAUNCH + 3 * boundary.elements for boundary in self.boundaries(chosen))
         for fitted in chosen:
             price += sum(
@@ -71,12 +71,12 @@ class Prices:
             price += _LAUNCH + 4 * self._elements[fitted.group.tensors[0]] if fitted.padding else 0
         return price
 
-    def change(self, chosen: Mapping[Group, Fitted], group: Group, form: Fitted | None) -> float:
+    def change(self, chosen: Mapping[Group, QuantParams], group: Group, form: QuantParams | None) -> float:
         """Of the total, if a chosen group takes another form, or none. Only its neighbours have a part in that."""
         near = [chosen[other] for other in self._neighbours[group] - {group} if other in chosen]
         return round(self.total([*near, form] if form else near) - self.total([*near, chosen[group]]))
 
-    def _of_layer(self, layer: Layer, int8: bool) -> float:
+    def _of_layer(self, layer: WeightedLayer, int8: bool) -> float:
         moved = self._elements[layer.input] + self._elements[layer.result] + layer.weights.size
         work = layer.multiply_adds / _MULTIPLY_ADDS_PER_BYTE + 2 * moved
         if int8:

@@ -9,19 +9,19 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from edgekit.compiler.int8.channels import along
-from edgekit.compiler.int8.fitted import Fitted, Weights
-from edgekit.compiler.int8.layers import Floats, Layer
+from edgekit.compiler.int8.fitted import QuantParams, Weights
+from edgekit.compiler.int8.layers import Floats, WeightedLayer
 from edgekit.compiler.int8.topology import Arrays, Topology, with_inputs
 from edgekit.compiler.network import Network
 
 
-def network_with(topology: Topology, chosen: Sequence[Fitted]) -> Network:
+def network_with(topology: Topology, chosen: Sequence[QuantParams]) -> Network:
     nodes, constants = with_qdq(topology, topology.nodes, chosen)
     return replace(topology.network, model=topology.assemble(nodes, topology.outputs, more=constants))
 
 
 def with_qdq(
-    topology: Topology, nodes: Sequence[NodeProto], chosen: Sequence[Fitted]
+    topology: Topology, nodes: Sequence[NodeProto], chosen: Sequence[QuantParams]
 ) -> tuple[list[NodeProto], Arrays]:
     """These nodes of the topology with the chosen groups in INT8, and the constants that this adds."""
     present = {node.name for node in nodes}
@@ -49,7 +49,7 @@ class _Writer:
         self._makers: dict[str, list[NodeProto]] = {}  # by the dequantized tensor that they give
         self._unpadded: set[str] = set()
 
-    def quantize_activations(self, fitted: Fitted, gains: Mapping[str, Floats]) -> None:
+    def quantize_activations(self, fitted: QuantParams, gains: Mapping[str, Floats]) -> None:
         group = fitted.group
         parameters = self._parameters(group.tensors[0], np.array(fitted.scale, np.float32))
         for name in group.tensors:
@@ -69,7 +69,7 @@ class _Writer:
         for node in group.readers:
             self._inputs[node.name] |= {at: f"{name}/dq" for at, name in enumerate(node.input) if name in group.tensors}
 
-    def quantize_weights(self, layer: Layer, weights: Weights) -> None:
+    def quantize_weights(self, layer: WeightedLayer, weights: Weights) -> None:
         name = f"{layer.name}/weights"
         self.constants[f"{name}/int8"] = weights.steps
         inputs = [f"{name}/int8", *self._parameters(name, weights.scales)]
@@ -78,7 +78,7 @@ class _Writer:
         if weights.bias is not None:
             self._set_constant(layer, 2, weights.bias)
 
-    def multiply_float(self, topology: Topology, layer: Layer, factors: Floats) -> None:
+    def multiply_float(self, topology: Topology, layer: WeightedLayer, factors: Floats) -> None:
         for index, name in enumerate(layer.node.input):
             if index and name:
                 array = topology.constants[name]
@@ -98,7 +98,7 @@ class _Writer:
         self.constants |= {f"{name}/scale": scales, f"{name}/zero": np.zeros(scales.shape, np.int8)}
         return [f"{name}/scale", f"{name}/zero"]
 
-    def _set_constant(self, layer: Layer, index: int, array: Floats) -> None:
+    def _set_constant(self, layer: WeightedLayer, index: int, array: Floats) -> None:
         name = self._inputs[layer.name][index] = f"{layer.name}/input{index}"
         self.constants[name] = array
 

@@ -11,9 +11,9 @@ from edgekit.compiler.int8.labels import Labelled
 from edgekit.compiler.int8.layers import find_layers
 from edgekit.compiler.int8.page import render, worst_frame_pictures
 from edgekit.compiler.int8.placement import place
-from edgekit.compiler.int8.price import Prices
+from edgekit.compiler.int8.price import CostModel
 from edgekit.compiler.int8.qdq import network_with
-from edgekit.compiler.int8.search import Mix, Trial, ladder, search
+from edgekit.compiler.int8.search import PrecisionAssignment, Trial, precision_schedule, search
 from edgekit.compiler.int8.sensitivity import sensitivities
 from edgekit.compiler.int8.topology import Topology
 from edgekit.compiler.network import Network, Samples
@@ -59,7 +59,7 @@ def quantize(
     compare, pooled, detector = frames.judge.compare, frames.judge.pooled, network.spec.task == "detect"
     parts = split(frames)
     drops = sensitivities(frames, parts.fitting, fitting.fit_groups(frames, parts.fitting, groups))
-    prices = Prices(topology, layers, groups)
+    prices = CostModel(topology, layers, groups)
     float_points = labelled.points(network, "Scoring the float model", progress) if labelled else []
     network.unload()
     if float_points and float_points[0] < _LEAST_LABELLED_MAP:
@@ -70,7 +70,7 @@ def quantize(
     # What the labels cannot judge, such as angles, is still held to the estimate.
     measured = len(float_points) > bool(network.spec.head and network.spec.head.extras)
 
-    def judge(mix: Mix) -> Trial:
+    def judge(mix: PrecisionAssignment) -> Trial:
         candidate = network_with(topology, mix.int8)
         views = frames.views(candidate.session, parts.held_out, "Checking on held-out frames")
         agreements = [compare(parts.reference[index], view) for index, view in zip(parts.held_out, views, strict=True)]
@@ -82,7 +82,7 @@ def quantize(
         checks = [gate.check_drop(drop, max_drop, measured), *gate.check_detections(agreement, conf, max_drop)]
         return Trial(mix, drop, checks, agreements)
 
-    trials = search(ladder(drops, prices, layers), max_drop, judge)
+    trials = search(precision_schedule(drops, prices, layers), max_drop, judge)
     final = next((trial for trial in trials if trial.passed), None)
     if final is None:
         raise _out_of_reach(trials, max_drop)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from edgekit.compiler.int8.fitted import Fitted
+from edgekit.compiler.int8.fitted import QuantParams
 from edgekit.compiler.int8.frames import Split
-from edgekit.compiler.int8.layers import Layer
-from edgekit.compiler.int8.price import Prices
+from edgekit.compiler.int8.layers import WeightedLayer
+from edgekit.compiler.int8.price import CostModel
 from edgekit.compiler.int8.search import Trial, first_forms
 
 Facts = dict[str, Any]
@@ -20,9 +20,9 @@ _DOUBTFUL_PRICE = 0.95
 
 def describe(
     parts: Split,
-    layers: Sequence[Layer],
-    drops: Mapping[Fitted, float],
-    prices: Prices,
+    layers: Sequence[WeightedLayer],
+    drops: Mapping[QuantParams, float],
+    prices: CostModel,
     trials: Sequence[Trial],
     final: Trial,
     max_drop: float,
@@ -34,7 +34,7 @@ def describe(
     in_int8 = {layer for fitted in chosen for layer in fitted.group.layers}
     convolutions = [layer for layer in layers if layer.convolution] or layers
 
-    def entry(layer: Layer) -> Facts:
+    def entry(layer: WeightedLayer) -> Facts:
         fitted = fitted_of.get(layer)
         return {
             "name": layer.name,

@@ -4,7 +4,7 @@ import numpy as np
 
 from edgekit.compiler.int8.fitted import Weights, fake_quantize, representable
 from edgekit.compiler.int8.histogram import Doubles
-from edgekit.compiler.int8.layers import Floats, Layer
+from edgekit.compiler.int8.layers import Floats, WeightedLayer
 from edgekit.compiler.int8.ranges import Range
 
 _MAX_BLOCK = 576  # inputs whose covariances are kept together; memory and time grow with its square
@@ -12,10 +12,10 @@ _DAMPING = 1e-4
 _CHUNK_ELEMENTS = 1 << 21
 
 
-class Moments:
+class GptqSolver:
     """Sums over patches of a layer's quantized input, and over the error that quantizing it makes in the output."""
 
-    def __init__(self, layer: Layer, chosen: Range) -> None:
+    def __init__(self, layer: WeightedLayer, chosen: Range) -> None:
         self.source, self.scale, self.gains = layer, chosen.scale, chosen.gains.get(layer.input)
         self.offset = np.float32(chosen.shift * chosen.scale)
         self.layer = layer = layer if self.gains is None else layer.undoing(self.gains)
@@ -31,7 +31,7 @@ class Moments:
         self.cross = np.zeros_like(self.weights)
 
     @staticmethod
-    def bytes_for(layer: Layer, chosen: Range) -> int:
+    def bytes_for(layer: WeightedLayer, chosen: Range) -> int:
         groups, _, inputs, taps = layer.matrix(layer.weights).shape
         gram = 4 * groups * inputs * taps * _block_size(layer)
         return gram + layer.weights.nbytes * (2 if layer.input in chosen.gains else 1)
@@ -106,13 +106,13 @@ class Moments:
         return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def _block_size(layer: Layer) -> int:
+def _block_size(layer: WeightedLayer) -> int:
     inputs, taps = layer.matrix(layer.weights).shape[2:]
     fitting = [size for size in range(1, min(inputs, _MAX_BLOCK // taps) + 1) if inputs % size == 0]
     return max(fitting, default=1) * taps
 
 
-def round_to_nearest(layer: Layer) -> Weights:
+def round_to_nearest(layer: WeightedLayer) -> Weights:
     others = tuple(axis for axis in range(layer.weights.ndim) if axis != layer.axis)
     scales = representable(np.abs(layer.weights).max(axis=others, keepdims=True) / 127)
     return Weights(np.rint(layer.weights / scales).clip(-127, 127).astype(np.int8), scales.ravel())

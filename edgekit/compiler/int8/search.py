@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from edgekit.compiler.int8.agreement import Agreement
-from edgekit.compiler.int8.fitted import Fitted
+from edgekit.compiler.int8.fitted import QuantParams
 from edgekit.compiler.int8.gate import Check
-from edgekit.compiler.int8.layers import Layer
+from edgekit.compiler.int8.layers import WeightedLayer
 from edgekit.compiler.int8.placement import Group
-from edgekit.compiler.int8.price import Prices
+from edgekit.compiler.int8.price import CostModel
 
 # The estimate is uncertain, so the search leaves a margin while that is cheap and keeps most work in INT8.
 _AIM = 0.4
@@ -21,8 +21,8 @@ _SECOND_THOUGHTS = 2  # trials spent on going back up the ladder after a step th
 
 
 @dataclass(frozen=True)
-class Mix:
-    int8: tuple[Fitted, ...]
+class PrecisionAssignment:
+    int8: tuple[QuantParams, ...]
     predicted_drop: float  # the sum of its groups' own
     share: float  # of all multiply-adds, in INT8
     price: float
@@ -30,7 +30,7 @@ class Mix:
 
 @dataclass(frozen=True)
 class Trial:
-    mix: Mix
+    mix: PrecisionAssignment
     drop: float
     checks: list[Check]
     agreements: list[Agreement]  # for each held-out frame
@@ -40,7 +40,9 @@ class Trial:
         return all(check.passed for check in self.checks)
 
 
-def ladder(drops: Mapping[Fitted, float], prices: Prices, layers: Sequence[Layer]) -> list[Mix]:
+def precision_schedule(
+    drops: Mapping[QuantParams, float], prices: CostModel, layers: Sequence[WeightedLayer]
+) -> list[PrecisionAssignment]:
     """From every group in its first form downwards: each step gives one group a better form, or raises it to FP16.
 
     Raising the neighbour of a float region adds no boundary, so it is cheap, and regions grow instead of multiplying.
@@ -50,9 +52,9 @@ def ladder(drops: Mapping[Fitted, float], prices: Prices, layers: Sequence[Layer
     shares = {form.group: sum(layer.multiply_adds for layer in form.group.layers) / total for form in drops}
     forms = {group: [form for form in drops if form.group is group] for group in shares}
     chosen = {form.group: form for form in first_forms(list(drops))}
-    mixes: list[Mix] = []
+    mixes: list[PrecisionAssignment] = []
 
-    def worth(step: tuple[Group, Fitted | None]) -> float:
+    def worth(step: tuple[Group, QuantParams | None]) -> float:
         (group, form), now = step, mixes[-1]
         saved, share_lost = drops[chosen[group]] - (drops[form] if form else 0), 0 if form else shares[group]
         gain = (saved + 1e-9) / max(prices.change(chosen, group, form) / now.price + share_lost, 1e-4)
@@ -60,8 +62,8 @@ def ladder(drops: Mapping[Fitted, float], prices: Prices, layers: Sequence[Layer
 
     while True:
         int8, share = tuple(chosen.values()), sum(map(shares.__getitem__, chosen))
-        mixes.append(Mix(int8, sum(map(drops.__getitem__, int8)), share, prices.total(int8)))
-        steps: list[tuple[Group, Fitted | None]] = []
+        mixes.append(PrecisionAssignment(int8, sum(map(drops.__getitem__, int8)), share, prices.total(int8)))
+        steps: list[tuple[Group, QuantParams | None]] = []
         for group, current in chosen.items():
             steps += [(group, None)] if share - shares[group] >= _LEAST_SHARE else []
             steps += [(group, form) for form in forms[group] if drops[form] < drops[current]]
@@ -72,11 +74,13 @@ def ladder(drops: Mapping[Fitted, float], prices: Prices, layers: Sequence[Layer
         chosen |= {group: form} if form else {}
 
 
-def first_forms(forms: Sequence[Fitted]) -> list[Fitted]:
+def first_forms(forms: Sequence[QuantParams]) -> list[QuantParams]:
     return list({form.group: form for form in reversed(forms)}.values())[::-1]
 
 
-def search(mixes: Sequence[Mix], max_drop: float, judge: Callable[[Mix], Trial]) -> list[Trial]:
+def search(
+    mixes: Sequence[PrecisionAssignment], max_drop: float, judge: Callable[[PrecisionAssignment], Trial]
+) -> list[Trial]:
     """Every trial made, in the ladder's order. The first that passed is the one to use."""
     ample = max((step for step, mix in enumerate(mixes) if mix.share >= _AMPLE_SHARE), default=0)
     step = _with_margin(mixes, ample, max_drop)
@@ -100,7 +104,7 @@ def search(mixes: Sequence[Mix], max_drop: float, judge: Callable[[Mix], Trial])
     return [trials[step] for step in sorted(trials)]
 
 
-def _with_margin(mixes: Sequence[Mix], ample: int, drop: float) -> int:
+def _with_margin(mixes: Sequence[PrecisionAssignment], ample: int, drop: float) -> int:
     """The step that is predicted to lose no more than this, and then those that add a cheap margin or cost nothing."""
     step = min(ample, _first_within(mixes, drop))
     affordable = mixes[step].price * (1 + _MARGIN_PRICE)
@@ -112,5 +116,5 @@ def _with_margin(mixes: Sequence[Mix], ample: int, drop: float) -> int:
     return step
 
 
-def _first_within(mixes: Sequence[Mix], drop: float) -> int:
+def _first_within(mixes: Sequence[PrecisionAssignment], drop: float) -> int:
     return next((step for step, mix in enumerate(mixes) if mix.predicted_drop <= drop), len(mixes) - 1)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgekit.backends.cpu import Session
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.int8.agreement import Agreement
-from edgekit.compiler.int8.fitted import Fitted
+from edgekit.compiler.int8.fitted import QuantParams
 from edgekit.compiler.int8.frames import Frames
 from edgekit.compiler.int8.qdq import with_qdq
 from edgekit.compiler.int8.topology import Arrays, Topology, reads, run_detached
@@ -18,7 +18,7 @@ _MAX_KEPT_ELEMENTS = 100e6
 _NEGLIGIBLE = 0.004  # points; a group that loses less needs no second form
 
 
-def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[Fitted]) -> dict[Fitted, float]:
+def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[QuantParams]) -> dict[QuantParams, float]:
     """In estimated points, of mAP for a detector, on the first few candidates.
 
     The frames go through the float graph side by side, from one group to the next, so a trial runs only what follows.
@@ -42,7 +42,7 @@ def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[Fi
 
     starts = {fitted: min(topology.position[node.name] for node in fitted.group.readers) for fitted in groups}
     reached = 0
-    found: dict[Fitted, Agreement] = {}
+    found: dict[QuantParams, Agreement] = {}
     for fitted in tracked(sorted(groups, key=starts.__getitem__), _STAGE, frames.progress):
         if any(other.group is fitted.group and one.drop < _NEGLIGIBLE for other, one in found.items()):
             continue
@@ -61,7 +61,7 @@ def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[Fi
     return _steadied({fitted: found[fitted] for fitted in groups if fitted in found})
 
 
-def _steadied(agreements: dict[Fitted, Agreement]) -> dict[Fitted, float]:
+def _steadied(agreements: dict[QuantParams, Agreement]) -> dict[QuantParams, float]:
     """On few frames one unsteady object decides a sum of squares, so each is averaged with a sum of magnitudes."""
     sizes = {fitted: sum(np.sqrt(pairs.cost).sum() for pairs in one) ** 2 for fitted, one in agreements.items()}
     points_per_size = np.median([agreements[fitted].drop / size for fitted, size in sizes.items() if size] or 0)

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from edgekit.backends.executor import Tensors
-from edgekit.bundle import Head, Spec
-from edgekit.compiler.likeness import keypoint_similarity
-from edgekit.runtime.cpu.decode import Candidates, Floats, Indices
-from edgekit.runtime.cpu.extras import MaskLogits, Survivors, corners_of, gather, keypoints_of
-from edgekit.runtime.cpu.nms import suppress
-from edgekit.runtime.cpu.rotated import rotated_iou
+from edgekit.bundle import Head, ModelSpec
+from edgekit.tasks.detection.decode import Candidates, Floats, Indices
+from edgekit.tasks.detection.extras import MaskLogits, Survivors, corners_of, gather, keypoints_of
+from edgekit.tasks.detection.nms import rotated_iou, suppress
+from edgekit.tasks.detection.similarity import keypoint_similarity
 
 _OUTLINE_ERROR = 0.15  # the overlap that a right oriented box lacks against its label
 
@@ -24,7 +23,7 @@ class Shapes(NamedTuple):
 
 
 def surviving_shapes(
-    outputs: Tensors, spec: Spec, candidates: Candidates, cells: Indices, iou: float | None, limit: int
+    outputs: Tensors, spec: ModelSpec, candidates: Candidates, cells: Indices, iou: float | None, limit: int
 ) -> tuple[Indices, Shapes]:
     """The candidates that NMS keeps, and their shapes."""
     assert spec.head

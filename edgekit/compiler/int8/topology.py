@@ -9,13 +9,13 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from edgekit.backends.cpu import Session
 from edgekit.backends.executor import Tensors
-from edgekit.compiler.graphs import at_least_opset, edit, finish
+from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network
 from edgekit.compiler.weights import without_weights
-from edgekit.runtime.cpu.preprocess import blank_feed
+from edgekit.graphs import at_least_opset, edit, finish
+from edgekit.runtime.preprocess import blank_feed
 
 _PER_CHANNEL_OPSET = 13
 

@@ -5,8 +5,9 @@ from functools import partial
 
 from edgekit.compiler import fusion
 from edgekit.compiler.calibration.lazy import joined
-from edgekit.compiler.heads import Recognised
+from edgekit.compiler.heads import Analysis
 from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.passes import batch, classes, frame
 from edgekit.compiler.passes.lazy_boxes import check_lazy, compute_boxes_lazily
 from edgekit.compiler.passes.normalisation import fold_normalisation
@@ -16,8 +17,7 @@ from edgekit.compiler.passes.simplifier import simplify
 from edgekit.compiler.passes.splits import remove_slicing_stem, remove_splits
 from edgekit.compiler.passes.traps import PARSER_PASSES
 from edgekit.compiler.passes.upsampling import convolve_before_upsampling
-from edgekit.compiler.scenes import generated_for
-from edgekit.compiler.settings import Settings
+from edgekit.compiler.synthetic import generated_for
 from edgekit.compiler.verify import Results, check_same
 from edgekit.errors import ModelError, VerificationError
 from edgekit.progress import Progress
@@ -42,7 +42,7 @@ EXACT_PASSES: dict[str, Pass] = {
 
 
 def start(
-    recognised: Recognised, resizable: bool, samples: Samples, settings: Settings, progress: Progress
+    recognised: Analysis, resizable: bool, samples: Samples, settings: ConvertOptions, progress: Progress
 ) -> Rewriter:
     """The part of the rewriting that needs the source model, which the caller can then let go."""
     progress(_STAGE, 0, len(EXACT_PASSES))
@@ -59,7 +59,7 @@ def start(
     return rewriter
 
 
-def rewrite(rewriter: Rewriter, resizable: bool, samples: Samples, settings: Settings) -> None:
+def rewrite(rewriter: Rewriter, resizable: bool, samples: Samples, settings: ConvertOptions) -> None:
     """Apply every rewrite that passes its check on generated frames and on the first few of the user's."""
     kept = None if settings.classes is None else classes.class_ids(rewriter.network.spec, settings.classes)
 

@@ -8,7 +8,7 @@ import onnx
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes.shapes import with_input_shapes
 from edgekit.compiler.verify import check_same_outputs
-from edgekit.runtime.cpu.preprocess import feed_of
+from edgekit.runtime.preprocess import feed_of
 
 _TRACED_BATCH = 101  # a prime, which no other size is mistaken for
 _MOST_CHECKED = 3

@@ -6,17 +6,16 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.bundle import Head, Span, Spec
-from edgekit.compiler import graphs
+from edgekit import arguments, graphs
+from edgekit.bundle import Head, ModelSpec, Span
 from edgekit.compiler.network import Network
 from edgekit.compiler.passes.layers import Convolution
 from edgekit.compiler.verify import Results
 from edgekit.errors import InputError, VerificationError
-from edgekit.runtime import arguments
-from edgekit.runtime.cpu.decode import extra_channels, level_boxes, level_scores
+from edgekit.tasks.detection.decode import extra_channels, level_boxes, level_scores
 
 
-def class_ids(spec: Spec, wanted: Iterable[str | int] | str) -> list[int]:
+def class_ids(spec: ModelSpec, wanted: Iterable[str | int] | str) -> list[int]:
     """The ids of classes given by name or by id, in the model's order."""
     if spec.head is None or spec.head.activation == "softmax":
         raise InputError(

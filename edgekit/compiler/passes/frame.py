@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from edgekit.backends.executor import Sample
 from edgekit.bundle import Head, Level, Recipe, Span
 from edgekit.compiler.calibration.lazy import mapped
-from edgekit.compiler.heads import Recognised
+from edgekit.compiler.heads import Analysis
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes.shapes import with_input_shapes
 from edgekit.compiler.verify import Results, check_same_objects
 from edgekit.errors import ModelError
-from edgekit.runtime.selftest import Images
 
 Resize = Callable[[Network, tuple[int, int]], Network]
 
@@ -31,7 +31,7 @@ def fitted_size(network: Network, frame: tuple[int, int]) -> tuple[int, int]:
     return min(recipe.width, -(-picture.width // step) * step), min(recipe.height, -(-picture.height // step) * step)
 
 
-def export_at_fitted_size(recognised: Recognised, network: Network, frame: tuple[int, int]) -> Network:
+def export_at_fitted_size(recognised: Analysis, network: Network, frame: tuple[int, int]) -> Network:
     """For a source that takes any size."""
     old, size = network.spec.recipes[0], fitted_size(network, frame)
     if size == (old.width, old.height):
@@ -68,7 +68,7 @@ def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple
     check_same_objects(Results.of(before, crops), Results.of(after, crops))
 
 
-def cropped(images: Images, frame: tuple[int, int]) -> Images:
+def cropped(images: Sample, frame: tuple[int, int]) -> Sample:
     """The largest middle part of each image that has the frame's shape."""
     crops = []
     for image in images:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 
 POINTWISE = frozenset(
     """

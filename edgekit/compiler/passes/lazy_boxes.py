@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from edgekit import graphs
 from edgekit.bundle import Head, Level
-from edgekit.compiler import graphs
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes.layers import POINTWISE
 from edgekit.compiler.verify import Results, check_same
 from edgekit.errors import VerificationError
-from edgekit.runtime.cpu.decode import THRESHOLD_INPUT
-from edgekit.runtime.cpu.preprocess import feed_of
+from edgekit.runtime.preprocess import feed_of
+from edgekit.tasks.detection.decode import THRESHOLD_INPUT
 
 _LEAST_MULTIPLY_ADDS_A_VALUE = 100  # a branch with less work for each value that is moved gains nothing
 _ROUNDING = 1e-3

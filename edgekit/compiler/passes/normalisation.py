@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from edgekit import graphs
 from edgekit.bundle import Recipe
-from edgekit.compiler import graphs
 from edgekit.compiler.network import Network
 from edgekit.compiler.passes.layers import Convolution
 

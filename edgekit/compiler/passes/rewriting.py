@@ -6,7 +6,7 @@ from functools import wraps
 
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.verify import Results, check_same
 from edgekit.progress import Progress, tracked

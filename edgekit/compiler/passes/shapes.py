@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgekit.compiler import fusion, graphs
+from edgekit import graphs
+from edgekit.compiler import fusion
 from edgekit.compiler.passes.layers import POINTWISE, slices_of
 from edgekit.errors import ModelError
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.passes.layers import Convolution, activated, activation_after
 from edgekit.compiler.passes.rewriting import node_rewrite
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import onnx
 
+from edgekit import graphs
 from edgekit.bundle.writer import removed_afterwards
-from edgekit.compiler import fusion, graphs
+from edgekit.compiler import fusion
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.spool import storing

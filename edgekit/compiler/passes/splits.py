@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.passes.layers import Convolution, activated, activation_after, slices_of
 from edgekit.compiler.passes.rewriting import node_rewrite
 

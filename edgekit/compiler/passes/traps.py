@@ -10,12 +10,13 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 
-from edgekit.compiler import fusion, graphs
+from edgekit import graphs
+from edgekit.compiler import fusion
+from edgekit.compiler.importer.structure import nested
 from edgekit.compiler.network import Network
 from edgekit.compiler.operators import is_too_new
 from edgekit.compiler.passes.rewriting import Pass
 from edgekit.compiler.passes.simplifier import simplify
-from edgekit.compiler.source.structure import nested
 
 _FIRST_CHANNEL_SCALED_GROUP_NORM = 21
 _LARGEST_UNROLLED_POWER = 8

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from edgekit.compiler import graphs
+from edgekit import graphs
 from edgekit.compiler.passes.layers import Convolution
 from edgekit.compiler.passes.rewriting import node_rewrite
 

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from edgekit.backends.cuda import records
+from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.executor import Executor, Tensors
-from edgekit.bundle import Recipe, Spec
-from edgekit.runtime.cuda import records
-from edgekit.runtime.cuda.gpu import Gpu
-from edgekit.runtime.cuda.maps import MapMemory, Resizing
-from edgekit.runtime.cuda.postprocess import Postprocess, ResultMemory
-from edgekit.runtime.cuda.staging import Stage
-from edgekit.runtime.cuda.tensors import TensorStage
-from edgekit.runtime.options import Options
-from edgekit.runtime.pipeline import Sample
+from edgekit.bundle import ModelSpec, Recipe
+from edgekit.runtime.cuda.staging import Stage, TensorStage
+from edgekit.runtime.inference import FrameSet
+from edgekit.tasks.dense.cuda_resizing import MapMemory, Resizing
+from edgekit.tasks.detection.cuda_detection import Postprocess, ResultMemory
+from edgekit.tasks.task import CallOptions
 
 SLOTS = 2  # one batch is staged while the one before it runs
 
@@ -27,7 +26,9 @@ Step = Callable[[], None]
 class Program:
     """A slot's arguments are a Job for each image, then a Source for each input and image."""
 
-    def __init__(self, gpu: Gpu, executor: Executor, spec: Spec, options: Options, mapped: bool, decode: bool) -> None:
+    def __init__(
+        self, gpu: Gpu, executor: Executor, spec: ModelSpec, options: CallOptions, mapped: bool, decode: bool
+    ) -> None:
         self._gpu, self._executor, self._spec = gpu, executor, spec
         self._tensors = {
             name: gpu.memory(spec.batch * math.prod(shape) * dtype.itemsize)
@@ -61,7 +62,7 @@ class Program:
         self._graphs: dict[int, Step] = {}
         self.graph(1)
 
-    def stage(self, batch: Sequence[Sample], options: Options) -> None:
+    def stage(self, batch: Sequence[FrameSet], options: CallOptions) -> None:
         """Fill the next slot, which must be idle."""
         slot, ring = self.next_slot, self._ring.data
         start = slot * self._slot_size

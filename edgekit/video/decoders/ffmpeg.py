@@ -6,8 +6,8 @@ from typing import Any
 
 import av
 
-from edgekit.media.pictures import Converter
 from edgekit.video.decoders.wire import Kind, Sender
+from edgekit.video.pictures import Converter
 
 
 class Backlog:

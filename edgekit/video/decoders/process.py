@@ -20,10 +20,10 @@ import numpy as np
 import edgekit
 from edgekit.errors import EdgekitError
 from edgekit.media.cameras import holds_address
-from edgekit.media.geometry import Geometry
-from edgekit.media.pictures import Decoded, Picture
 from edgekit.video.decoders.requests import Request
 from edgekit.video.decoders.wire import FRAME, HEADER, Kind
+from edgekit.video.geometry import Geometry
+from edgekit.video.pictures import Decoded, Picture
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # has the distribution's GStreamer bindings, which a virtual environment may lack
 MOST_ATTEMPTS = 100  # by one process, so that what failed opens leak is given back

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from edgekit.runtime.cuda.gpu import kernel_source
+from edgekit.backends.cuda.gpu import kernel_source
 from tests.support.emulated_gpu import EmulatedGpu
 
 __version__ = "13.6.0"

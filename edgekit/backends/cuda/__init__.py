@@ -1,0 +1,1 @@
+"""GPU memory, streams, graphs and kernels, through CuPy."""

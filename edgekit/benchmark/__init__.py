@@ -1,0 +1,1 @@
+"""Timing a runner, for `edgekit bench`."""

@@ -1,0 +1,1 @@
+"""Deciding whether two networks give the same results."""

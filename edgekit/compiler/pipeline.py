@@ -1,0 +1,120 @@
+"""From a source model to a published bundle."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
+from edgekit.compiler import analysers, diagnostics, fusion, int8, operators, passes
+from edgekit.compiler.bundle_builder import BundleBuilder, Forms
+from edgekit.compiler.calibration import Calibration
+from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet
+from edgekit.compiler.heads import Analysis
+from edgekit.compiler.importer import SourceModel, read_source
+from edgekit.compiler.int8.prequantized import check_quantization
+from edgekit.compiler.memory import reclaim
+from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.selftest_builder import SelfTestBuilder
+from edgekit.errors import EngineError, InferenceError, InputError, ModelError
+from edgekit.progress import Progress, silent
+from edgekit.runtime.build import build_if_possible
+from edgekit.tasks.dense.maps import MASK_THRESHOLD
+
+
+@dataclass(frozen=True)
+class Converted:
+    bundle: Bundle
+    engine_lines: Sequence[str]  # what became of this machine's engine
+
+
+def convert(model: StrPath, output: StrPath, settings: ConvertOptions, progress: Progress = silent) -> Converted:
+    with publishing(output) as draft:
+        manifest, files = _compile(model, settings, progress)
+        reclaim()  # TensorRT needs the memory next
+        bundle = write_bundle(draft, manifest, files)
+        try:
+            lines = build_if_possible(bundle, progress, settings.dla) if settings.build else []
+        except EngineError as error:
+            advice = "Nothing was written. Pass --no-build to get the bundle without this machine's engine."
+            raise EngineError("\n".join([str(error), *bundle.manifest.report["blockers"], advice])) from None
+    return Converted(Bundle.open(output), lines)
+
+
+def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tuple[Manifest, Mapping[str, bytes]]:
+    plugins = settings.read_plugins()
+    progress("Reading the model", 0, 1)
+    source = read_source(model, settings.overrides.settings().size, settings.task)
+    prequantized = check_quantization(source.model)
+    if settings.precision == "int8" and settings.calib is None and not prequantized:
+        if settings.task == "tensor":
+            raise InputError("INT8 needs inputs like those that the model will see. Pass --calib an .npz file of them.")
+        raise InputError("INT8 needs frames like those that the camera will see. Pass --calib a folder or a video.")
+    if plugins and not fusion.layer_names(source.model):
+        raise InputError("No node of the model has a plugin_namespace attribute, so nothing would use --plugin.")
+    calibration = analysers.samples_for(source, settings, progress)
+    samples: Samples = calibration or ()
+    recognised = _recognise(source, calibration, settings, progress)
+    resizable, digest = source.resizable, source.sha256
+    source_recipes, source_notes = recognised.network.spec.recipes, recognised.notes
+    del source  # each of these holds the weights
+    rewriter = passes.start(recognised, resizable, samples, settings, progress)
+    del recognised
+    passes.rewrite(rewriter, resizable, samples, settings)
+    network = rewriter.network
+
+    precision = "int8" if prequantized else settings.precision
+    evidence = ValidationSet.gather(network, samples, passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED)
+    quantized = _quantize(network, samples, settings, progress) if precision == "int8" else None
+    self_test = SelfTestBuilder.for_network(network, evidence.real, samples[: settings.keep_frames], progress)
+    network.unload()
+    contents = BundleBuilder(self_test, plugins)
+    forms = Forms(precision, contents, evidence, progress)
+    if quantized:
+        forms.add_int8(quantized)
+    if not prequantized:
+        forms.add_float(passes.for_gpu(rewriter), None if quantized else lambda: passes.for_cpu(rewriter))
+    if quantized and settings.dla is not None and not prequantized:
+        forms.add_dla(network, settings.max_drop, settings.conf)
+
+    notes = [*(calibration.notes if calibration else ()), *source_notes, *evidence.notes, *forms.notes]
+    notes += contents.add_self_test()
+    if precision != settings.precision:
+        notes.append("The model has Q/DQ pairs of its own, so the bundle is INT8.")
+    notes += diagnostics.on_rewrites(rewriter)
+    if settings.classes is not None:
+        notes.append(diagnostics.on_classes(network.spec.names))
+    if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
+        notes += diagnostics.on_frame_size(network, resizable, calibration.sizes)
+    blockers = operators.find_blockers(network.model)
+    report = {
+        "precision": precision,
+        "checked": evidence.report,
+        **forms.report,
+        "source_recipes": [asdict(recipe) for recipe in source_recipes],
+        "source_notes": source_notes,
+        "calibration": calibration.report if calibration else None,
+        "rewrites": rewriter.applied,
+        "dropped": rewriter.dropped,
+        "blockers": [operators.listed(blockers)] if blockers else [],
+        "notes": notes,
+    }
+    return Manifest(network.spec, tuple(contents.graphs), digest, report), contents.files
+
+
+def _recognise(
+    source: SourceModel, samples: analysers.Calibrated, settings: ConvertOptions, progress: Progress
+) -> Analysis:
+    """A refusal also lists all that would stop the model later."""
+    try:
+        return analysers.describe(source, samples, settings, progress)
+    except (ModelError, InferenceError) as error:
+        if blockers := operators.find_blockers(source.model):
+            raise ModelError(f"{error}\n{operators.listed(blockers)}") from None
+        raise
+
+
+def _quantize(network: Network, samples: Samples, settings: ConvertOptions, progress: Progress) -> int8.Quantized:
+    folder = settings.images or settings.calib
+    labelled = int8.read_labelled(settings.coco, folder, network.spec.names) if settings.coco and folder else None
+    conf = settings.conf if settings.task == "detect" else MASK_THRESHOLD
+    return int8.quantize(network, samples, settings.max_drop, conf, labelled, settings.worst_frames, progress)

@@ -1,5 +1,0 @@
-"""Settling how a model is fed and what its classes are called: given, read, measured or assumed."""
-
-from edgekit.compiler.recipes.overrides import Overrides
-
-__all__ = ["Overrides"]

@@ -1,0 +1,1 @@
+"""What each kind of model returns, and how its raw outputs become that."""

@@ -1,0 +1,1 @@
+"""Segmentation and enhancement: outputs that cover the whole frame."""

@@ -1,0 +1,205 @@
+"""Raw outputs to candidates. Scores are thresholded first, and only the survivors' boxes are decoded."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgekit.backends.executor import Tensors
+from edgekit.bundle import Head, Level, Span
+from edgekit.errors import InferenceError
+from edgekit.tasks.task import CallOptions
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.int64]
+Chosen = Sequence[tuple[Level, Indices]]  # some cells of some levels
+
+THRESHOLD_INPUT = "edgekit.threshold"
+"""A CPU graph's optional input. Given `raw_threshold`, the graph computes only the boxes that will be read."""
+
+_LOGIT_SLACK = 0.01  # so that rounding never drops a logit whose score passes
+
+
+class Candidates(NamedTuple):
+    """In the order of cell, then class, which breaks ties between equal scores."""
+
+    xyxy: Floats  # network pixels
+    confidence: Floats
+    class_id: Indices
+
+
+def not_finite() -> InferenceError:
+    return InferenceError(
+        "The network gave NaN or infinite values, so its result cannot be trusted."
+        " Convert again with --calib frames like this one, or with --precision fp32."
+    )
+
+
+def raw_threshold(head: Head, conf: float) -> float:
+    """No class or objectness channel at or below this value can give a score above `conf`."""
+    if head.activation == "none":
+        return conf
+    if head.activation == "softmax" or conf <= 0:
+        return -math.inf
+    return math.log(conf / max(1 - conf, 1e-6)) - _LOGIT_SLACK
+
+
+def decode(outputs: Tensors, head: Head, options: CallOptions) -> Candidates:
+    """`outputs` belong to one image and have no batch axis."""
+    return _decode(outputs, head, options)[0]
+
+
+def decode_with_cells(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, Indices]:
+    """Also each candidate's cell, counted through all levels."""
+    candidates, reached, rows = _decode(outputs, head, options)
+    before = dict(zip(map(id, head.levels), head.cells_before, strict=True))
+    return candidates, np.concatenate([rows[:0], *(cells + before[id(level)] for level, cells in reached)])[rows]
+
+
+def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, Chosen, Indices]:
+    threshold = np.float32(raw_threshold(head, options.conf))
+    reached = []
+    for level in head.levels:
+        if level.objectness:
+            gate = channels_of(outputs, level.objectness, level, range(1))[0]
+        else:
+            gate = channels_of(outputs, level.scores, level, head.score_channels).max(axis=0)
+        if not gate.max() < np.inf:
+            raise not_finite()
+        if len(cells := (gate.astype(np.float32, copy=False) > threshold).nonzero()[0]):
+            reached.append((level, cells))
+    if not reached:
+        nothing = np.empty(0, np.int64)
+        return Candidates(np.empty((0, 4), np.float32), np.empty(0, np.float32), nothing), reached, nothing
+    # All levels are decoded together: with so few cells, NumPy's cost is in the number of calls.
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows, class_id, confidence = pick(_scores(outputs, head, reached), options)
+        return Candidates(_boxes(outputs, head, reached).take(rows, axis=0), confidence, class_id), reached, rows
+
+
+def pick(scores: Floats, options: CallOptions) -> tuple[Indices, Indices, Floats]:
+    """The row, class and score of each candidate in a table of boxes by classes."""
+    if not np.isfinite(scores).all():
+        raise not_finite()
+    conf = np.float32(options.conf)
+    if options.multi_label:
+        rows, class_id = np.divmod(np.flatnonzero(scores > conf), scores.shape[1])
+    else:
+        best = scores.argmax(axis=1)
+        rows = (scores[np.arange(len(best)), best] > conf).nonzero()[0]
+        class_id = best[rows]
+    if options.classes is not None:
+        wanted = np.isin(class_id, options.classes)
+        rows, class_id = rows[wanted], class_id[wanted]
+    return rows, class_id, scores[rows, class_id]
+
+
+def level_scores(outputs: Tensors, head: Head, level: Level, cells: Indices) -> Floats:
+    """The scores of these cells, as cells by classes."""
+    return _scores(outputs, head, [(level, cells)])
+
+
+def level_boxes(outputs: Tensors, head: Head, level: Level, cells: Indices) -> Floats:
+    """The corners of these cells' boxes, in network pixels."""
+    return _boxes(outputs, head, [(level, cells)])
+
+
+def extra_channels(outputs: Tensors, head: Head, cells: Indices) -> Floats:
+    """The raw extra channels of these cells, which are counted through all levels."""
+    assert head.extras
+    channels = np.empty((len(cells), head.extras.channels), np.float32)
+    for level, rows, own in _by_level(head, cells):
+        assert level.extra
+        channels[rows] = _rows(outputs, level.extra, level, range(head.extras.channels), own)
+    return channels
+
+
+def cell_places(head: Head, cells: Indices) -> tuple[Floats, Floats]:
+    """The column and row, and the strides, of these cells, which are counted through all levels."""
+    places = np.empty((len(cells), 3, 2), np.float32)
+    for level, rows, own in _by_level(head, cells):
+        places[rows] = _places(level.columns, level.rows, *level.stride, *level.anchor)[own]
+    return places[:, 0], places[:, 1]
+
+
+def _by_level(head: Head, cells: Indices) -> Iterator[tuple[Level, Indices, Indices]]:
+    for level, before in zip(head.levels, head.cells_before, strict=True):
+        if len(rows := ((cells >= before) & (cells < before + level.cells)).nonzero()[0]):
+            yield level, rows, cells[rows] - before
+
+
+def _scores(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
+    raw = _joined([_rows(outputs, level.scores, level, head.score_channels, cells) for level, cells in chosen])
+    if head.activation == "softmax":
+        first = -head.score_channels.start
+        return _softmax(raw)[:, first : first + head.classes]
+    activate = sigmoid if head.activation == "sigmoid" else np.asarray
+    scores, start = activate(raw), 0
+    for level, cells in chosen:
+        if level.objectness:
+            objectness = _joined([_rows(outputs, level.objectness, level, range(1), cells)])
+            scores[start : start + len(cells)] *= activate(objectness)
+        start += len(cells)
+    return scores
+
+
+def _boxes(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
+    raw = _joined([_rows(outputs, level.box, level, range(4 * head.bins), cells) for level, cells in chosen])
+    if head.bins > 1:
+        raw = (_softmax(raw.reshape(-1, 4, head.bins)) * np.arange(head.bins, dtype=np.float32)).sum(axis=2)
+    first, second = raw[:, :2], raw[:, 2:]
+    places = [_places(level.columns, level.rows, *level.stride, *level.anchor)[cells] for level, cells in chosen]
+    grid, stride, anchor = _joined(places).transpose(1, 0, 2)
+    if head.coding == "xyxy":
+        return np.concatenate([first * stride, second * stride], axis=1)
+    if head.coding == "ltrb":
+        grid += np.float32(head.cell_offset)
+        return np.concatenate([(grid - first) * stride, (grid + second) * stride], axis=1)
+    if head.coding == "yolov5":
+        centre = (grid + 2 * sigmoid(first) - 0.5) * stride
+        size = np.square(2 * sigmoid(second)) * anchor
+    elif head.coding == "yolox":
+        centre, size = (grid + first) * stride, np.exp(second) * stride
+    else:
+        centre, size = first * stride, second * stride
+    return np.concatenate([centre - size / 2, centre + size / 2], axis=1)
+
+
+@functools.lru_cache(maxsize=64)
+def _places(columns: int, rows: int, *stride_and_anchor: float) -> Floats:
+    """For each cell of a level, three pairs of x and y: its place in the grid, its stride and its anchor."""
+    places = np.empty((columns * rows, 6), np.float32)
+    places[:, 1], places[:, 0] = np.divmod(np.arange(columns * rows), columns)
+    places[:, 2:] = stride_and_anchor
+    return places.reshape(-1, 3, 2)
+
+
+def _joined(parts: Sequence[NDArray[Any]]) -> Floats:
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def table_of(tensor: NDArray[Any], span: Span) -> NDArray[Any]:
+    """A view of one image's tensor as channels by cells."""
+    return tensor.reshape(-1, tensor.shape[-1]).T if span.channels_last else tensor.reshape(len(tensor), -1)
+
+
+def channels_of(outputs: Tensors, span: Span, level: Level, channels: range) -> NDArray[Any]:
+    """A view of some of a span's channels, as channels by cells."""
+    table = table_of(outputs[span.output], span)
+    return table[span.channel + channels.start : span.channel + channels.stop, span.cell : span.cell + level.cells]
+
+
+def _rows(outputs: Tensors, span: Span, level: Level, channels: range, cells: Indices) -> NDArray[Any]:
+    return channels_of(outputs, span, level, channels).T[cells]
+
+
+def sigmoid(logits: Floats) -> Floats:
+    return 1 / (1 + np.exp(-logits))
+
+
+def _softmax(logits: Floats) -> Floats:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edgekit.compiler.int8.agreement import View, compare, pooled
+from edgekit.compiler.int8.gate import check_detections
+from edgekit.evaluation import score
+from edgekit.tasks.detection.decode import Candidates
+from edgekit.tasks.detection.detections import Detections
+
+
+def objects(count=300, seed=0):
+    """Apart from each other, with one in twenty-five under 32 pixels."""
+    rng = np.random.default_rng(seed)
+    corner = np.stack([np.arange(count) * 300.0, np.zeros(count)], axis=1)
+    side = np.where(np.arange(count) % 25, rng.uniform(40, 200, count), 20)[:, None]
+    boxes = np.hstack([corner, corner + side]).astype(np.float32)
+    return Candidates(boxes, rng.uniform(0.31, 0.95, count).astype(np.float32), rng.integers(3, size=count))
+
+
+def only(candidates, rows):
+    return Candidates(*(column[rows] for column in candidates))
+
+
+def agreement(reference, other):
+    return pooled([compare(View(reference, reference), View(other, other))])
+
+
+def failures(reference, other, max_drop=0.5):
+    return [check.name for check in check_detections(agreement(reference, other), 0.25, max_drop) if not check.passed]
+
+
+def test_the_same_detections_cost_nothing():
+    assert agreement(objects(), objects()).drop == 0
+    assert failures(objects(), objects()) == []
+
+
+def test_halved_scores_fail_although_map_is_unchanged():
+    halved = objects()._replace(confidence=objects().confidence / 2)
+    assert score([Detections(*objects())], [Detections(*only(halved, slice(100)))]).map50_95 == pytest.approx(
+        score([Detections(*objects())], [Detections(*only(objects(), slice(100)))]).map50_95
+    )
+    assert {"Recall at confidence 0.25", "Score drift"} <= set(failures(objects(), halved))
+
+
+def test_losing_only_the_small_objects_fails_and_names_them():
+    large_enough = only(objects(), objects().xyxy[:, 3] >= 32)
+    assert failures(objects(), large_enough) == ["Recall of small objects (under 32 px)"]
+
+
+def test_a_rare_class_that_sinks_below_the_threshold_fails():
+    rare = np.arange(300) % 30 == 1
+    reference = objects()._replace(class_id=np.where(rare, 7, 0), confidence=np.full(300, 0.5, np.float32))
+    sunk = reference._replace(confidence=np.where(rare, np.float32(0.2), reference.confidence))
+    assert failures(reference, sunk) == ["Recall of each class"]
+
+
+def test_invented_objects_fail_and_cost_map():
+    fewer = only(objects(), slice(250))
+    assert failures(fewer, objects()) == ["Detections that float lacks"]
+    assert agreement(fewer, objects()).drop > 1
+
+
+def test_finding_nothing_fails_under_any_sane_budget():
+    nothing = only(objects(), slice(0))
+    assert "Recall at confidence 0.25" in failures(objects(), nothing, max_drop=20)
+    assert agreement(objects(), nothing).drop > 20
+
+
+def test_another_winner_of_nms_is_no_loss():
+    first = only(objects(), slice(1))
+    both = Candidates(np.vstack([first.xyxy, first.xyxy + 2]), first.confidence.repeat(2), first.class_id.repeat(2))
+    assert compare(View(only(both, [0]), both), View(only(both, [1]), both)).drop == 0
+
+
+@given(st.integers(0, 1000), st.floats(0.001, 0.02))
+def test_more_noise_costs_more(seed, noise):
+    reference, rng = objects(50, seed), np.random.default_rng(seed)
+    moves, changes = rng.normal(size=(50, 4)) * reference.xyxy[:, 3:], rng.normal(size=50)
+    drops = [
+        agreement(
+            reference,
+            Candidates(reference.xyxy + size * moves, reference.confidence + size * changes, reference.class_id),
+        ).drop
+        for size in (noise, 2 * noise)
+    ]
+    assert 0 < 2 * drops[0] < drops[1] < 8 * drops[0]

@@ -1,0 +1,47 @@
+"""Calibration must see what the deployed network will see."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler.calibration import load_calibration
+from edgekit.compiler.int8.frames import Frames
+from edgekit.compiler.int8.topology import Topology
+from edgekit.progress import silent
+from edgekit.sample import scene
+from tests.support.toys import locator, toy_bundle
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"fit": "letterbox", "color": "rgb", "pad": 77, "mean": (124, 116, 104), "std": (58, 57, 56)},
+        {"fit": "stretch", "color": "bgr", "mean": (0, 0, 0), "std": (1, 1, 1)},
+    ],
+)
+def test_calibration_feeds_the_network_the_same_tensor_as_inference(recipe, tmp_path, monkeypatch):
+    toy = locator()
+    network = replace(toy, spec=replace(toy.spec, recipes=(replace(toy.spec.recipes[0], **recipe),)))
+    (folder := tmp_path / "frames").mkdir()
+    for seed, size in enumerate([(160, 96), (97, 131), (288, 192)]):
+        cv2.imwrite(str(folder / f"{seed}.png"), scene(seed, *size).image)
+    calibration = load_calibration(folder, ["image"])
+    feeds = Frames(Topology(network), calibration, 0.25, silent).feeds(range(3), "Calibrating")
+    calibrated = [feed["image"] for feed in feeds]
+
+    inferred, run = [], Session.run
+
+    def recording(session, feed):
+        inferred.append(feed["image"].copy())
+        return run(session, feed)
+
+    with edgekit.Detector(toy_bundle(tmp_path / "bundle", network), device="cpu") as detector:
+        monkeypatch.setattr(Session, "run", recording)
+        for name in calibration.names:
+            detector(cv2.imread(str(folder / name)))
+    assert len(inferred) == 3
+    np.testing.assert_array_equal(calibrated, inferred, strict=True)

@@ -1,0 +1,130 @@
+"""What keeps a conversion's memory low must not change its results. The figures are in benchmarks/."""
+
+import tempfile
+import weakref
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import edgekit
+from edgekit import graphs, sample
+from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler.calibration import load_calibration, loading
+from edgekit.compiler.calibration.lazy import joined, mapped
+from edgekit.compiler.fp16.ranges import measure_peaks
+from edgekit.compiler.int8 import fitting, rounding
+from edgekit.compiler.spool import SpooledFiles
+from edgekit.compiler.weights import put_back, weights_of, without_weights
+from edgekit.errors import InputError
+from edgekit.progress import silent
+from tests.compiler.int8.graphs import SIDE, fitted, network
+
+
+@pytest.fixture
+def model():
+    """At opset 13, with one weight in an initializer and one in a Constant, as a list of floats."""
+    first, second = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+    nodes = [
+        helper.make_node("Constant", [], ["v"], value=helper.make_tensor("v", 1, second.shape, second.ravel())),
+        helper.make_node("MatMul", ["x", "w"], ["a"]),
+        helper.make_node("MatMul", ["a", "v"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(name, 1, [1, 64]) for name in "xy")
+    graph = helper.make_graph(nodes, "two", [x], [y], [numpy_helper.from_array(first, "w")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+
+
+def output_of(model):
+    return Session(model.SerializeToString()).run({"x": np.ones((1, 64))})["y"]
+
+
+def test_weights_are_taken_out_and_put_back_whole(model):
+    hollow = without_weights(model)
+    assert hollow.ByteSize() < 500
+    assert put_back(hollow, weights_of(model)) == model
+
+
+def test_raising_the_opset_keeps_the_weights(model):
+    raised = graphs.at_least_opset(model, 19)
+    assert graphs.opset_of(raised) == 19
+    np.testing.assert_array_equal(output_of(raised), output_of(model))
+
+
+def test_renaming_a_shared_weight_leaves_the_source_alone(model):
+    before, edited = model.SerializeToString(), graphs.edit(model)
+    for value in list(edited.graph.initializers.values()):
+        value.name += "_renamed"
+    finished = graphs.finish(edited)
+    onnx.checker.check_model(finished)
+    assert model.SerializeToString() == before
+    np.testing.assert_array_equal(output_of(finished), output_of(model))
+
+
+def test_the_range_of_an_output_that_nothing_reads_is_measured():
+    source = network("y, mean = LayerNormalization<axis=3>(x, w)", w=(SIDE,))
+    assert set(measure_peaks(source, (), silent)) == {"x", "y", "mean"}
+
+
+def test_int8_weights_do_not_depend_on_how_the_work_is_divided(monkeypatch):
+    source = network(
+        "a = Conv<pads=[1,1,1,1]>(x, w0) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w1) y = Conv(c, w2)",
+        w0=(32, 3, 3, 3),
+        w1=(16, 32, 3, 3),
+        w2=(4, 16, 1, 1),
+    )
+
+    def numbers():
+        weights = [one for group in fitted(source)[1] for one in group.weights.values()]
+        return [(one.steps.tolist(), one.scales.tolist(), one.bias.tolist()) for one in weights]
+
+    monkeypatch.setattr(rounding, "_MAX_BLOCK", 72)
+    at_once = numbers()
+    monkeypatch.setattr(rounding, "_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(fitting, "_SUMS_BYTES", 0)
+    monkeypatch.setattr(fitting, "_SUMS_PER_WEIGHT", 0)
+    assert len(at_once) == 2
+    assert numbers() == at_once
+
+
+def test_a_conversion_holds_few_frames_and_sessions_at_once(tmp_path, monkeypatch):
+    sample.save_scenes(tmp_path / "frames", 320, 192)
+    for file in sorted((tmp_path / "frames").iterdir())[10:]:
+        file.unlink()
+    alive, most = {"frames": [], "sessions": []}, {}
+
+    def watch(kind, one):
+        alive[kind] = [*(other for other in alive[kind] if other() is not None), weakref.ref(one)]
+        most[kind] = max(most.get(kind, 0), len(alive[kind]))
+        return one
+
+    read, load = loading.read_image, Session.__init__
+    monkeypatch.setattr(loading, "read_image", lambda *arguments: watch("frames", read(*arguments)))
+    monkeypatch.setattr(Session, "__init__", lambda self, *a, **k: load(watch("sessions", self), *a, **k))
+    edgekit.convert(sample.MODEL, tmp_path / "bundle", "fp16", tmp_path / "frames", "320x192", build=False)
+    assert most["frames"] <= 2
+    assert most["sessions"] <= 2
+
+
+def test_lazy_samples_are_joined_sliced_and_changed_in_order(tmp_path):
+    sample.save_scenes(tmp_path, 64, 64)
+    calibration = load_calibration(tmp_path, ["x"])
+    mirrored = mapped(lambda images: [images[0][:, ::-1]], joined(calibration[2:4], [calibration[0]]))
+    np.testing.assert_array_equal(list(mirrored), [[calibration[index][0][:, ::-1]] for index in (2, 3, 0)])
+
+
+def test_spooled_files_read_back_in_any_order():
+    contents = {"first": b"\0" * 70_000, "empty": b"", "last": bytes(range(256))}
+    files = SpooledFiles()
+    files["last"] = b"replaced"
+    for name, content in contents.items():
+        files[name] = content
+        assert files["first"] == contents["first"]
+    assert dict(files) == contents
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda buffering: open("/dev/full", "r+b", buffering))  # noqa: PTH123, SIM115
+    with pytest.raises(InputError, match=r"No space left on device\. Set TMPDIR"):
+        SpooledFiles()["graph"] = b"weights"

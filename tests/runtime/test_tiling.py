@@ -1,0 +1,225 @@
+import itertools
+import json
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import edgekit
+from edgekit import sample
+from edgekit.bundle import Recipe
+from edgekit.errors import InputError
+from edgekit.evaluation import Labels, score
+from edgekit.runtime.tiling import Tiling, merge, regions
+from edgekit.tasks.task import CallOptions
+from tests.scene.sequences import boxes
+from tests.support.backends import BACKENDS, assert_same, detector_on
+from tests.support.cli import run_cli
+from tests.support.toys import locator, picture, toy_bundle
+from tests.support.videos import write_video
+
+RECIPE = Recipe("image", 640, 384)
+TWO_TILES = [(0, 0, 180, 100), (0, 0, 100, 100), (80, 0, 100, 100)]
+
+
+def merged(*parts, **options):
+    return merge(parts, TWO_TILES, CallOptions(**options), True)
+
+
+@given(st.integers(1, 700), st.integers(1, 700), st.integers(100, 400), st.floats(0, 0.75))
+def test_tiles_cover_the_frame_and_overlap_as_asked(width, height, side, overlap):
+    whole, *tiles = regions(width, height, Tiling(side, overlap), RECIPE)
+    assert whole == (0, 0, width, height)
+    for axis, length in enumerate((width, height)):
+        spans = sorted({(tile[axis], tile[axis] + tile[axis + 2]) for tile in tiles or [whole]})
+        assert (spans[0][0], spans[-1][1]) == (0, length)
+        assert all(end - start >= side * overlap for (_, end), (start, _) in itertools.pairwise(spans))
+        assert length % 2 or not np.any(np.array(spans) % 2)
+
+
+@pytest.mark.parametrize(
+    ("tile", "size"), [(True, (640, 384)), (500, (500, 500)), ((300, 200), (300, 200)), (np.int64(99), (100, 100))]
+)
+def test_tile_sizes(tile, size):
+    assert {region[2:] for region in regions(1920, 1080, tile, RECIPE)[1:]} == {size}
+
+
+def test_a_frame_that_fits_one_tile_is_run_once():
+    assert regions(640, 300, True, RECIPE) == [(0, 0, 640, 300)]
+
+
+@pytest.mark.parametrize("tile", [0, 1, -640, 0.5, "640", (640,), (640, 0), (640, 640, 3), (True, True)])
+def test_unusable_sizes_are_refused(tile):
+    with pytest.raises(InputError, match="tile size"):
+        regions(1920, 1080, tile, RECIPE)
+
+
+@pytest.mark.parametrize("options", [{"overlap": 1}, {"overlap": 20}, {"overlap": float("nan")}, {"match": -1}])
+def test_unusable_shares_are_refused(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        Tiling(**options)
+
+
+def test_too_many_tiles_are_refused():
+    with pytest.raises(InputError, match="limit is 1024"):
+        regions(32768, 32768, Tiling(16, 0.75), RECIPE)
+
+
+def test_a_whole_box_beats_a_more_confident_piece():
+    found = merged(boxes(), boxes((90, 10, 100, 30), confidence=0.9), boxes((90, 10, 150, 31), confidence=0.6))
+    assert_same(found, boxes((90, 10, 150, 31), confidence=0.9))
+
+
+def test_pieces_are_joined_where_no_region_saw_the_whole():
+    assert_same(merged(boxes(), boxes((20, 10, 100, 30)), boxes((80, 10, 170, 30))), boxes((20, 10, 170, 30)))
+
+
+def test_a_small_object_in_front_of_a_large_one_stays():
+    assert len(merged(boxes((5, 5, 70, 95)), boxes((20, 60, 35, 90)), boxes())) == 2
+
+
+LARGE, PART = (20, 5, 170, 95), (40, 60, 100, 90)  # the part ends at the first tile's seam
+RIGHT = (80, 5, 170, 95)  # the second tile's view of the large object
+
+
+def test_a_part_that_a_tile_takes_for_an_object_is_dropped():
+    found = merged(boxes(LARGE, confidence=0.9), boxes(PART), boxes(RIGHT), max_det=1)
+    assert_same(found, boxes(LARGE, confidence=0.9))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        pytest.param(boxes((85, 60, 100, 90)), boxes((85, 60, 110, 90), RIGHT), id="the next tile sees it whole"),
+        pytest.param(boxes((40, 60, 70, 90)), boxes(RIGHT), id="no seam cuts it"),
+        pytest.param(boxes(PART), boxes(), id="no tile confirms the large one"),
+        pytest.param(boxes(PART, (20, 5, 100, 95)), boxes(RIGHT), id="its tile sees both"),
+        pytest.param(boxes(PART, confidence=0.95), boxes(RIGHT), id="it is the more confident"),
+        pytest.param(boxes((2, 60, 100, 100)), boxes(RIGHT), id="it reaches outside"),
+        pytest.param(boxes(PART, class_id=1), boxes(RIGHT), id="it has another class"),
+    ],
+)
+def test_an_object_in_front_of_a_large_one_stays(left, right):
+    assert len(merged(boxes(LARGE, confidence=0.9), left, right)) == 2
+
+
+BANNER = regions(1600, 640, 640, RECIPE)  # three tiles, with seams at 480, 640, 960 and 1120
+TRAIN, DOOR = (100, 20, 1500, 620), (700, 200, 900, 400)
+
+
+def with_train(box, confidence, seen_by=(2,), train_seen_by=(0, 1, 2, 3)):
+    """The count of objects, where these regions find `box` and those a train, each as far as it sees."""
+    parts = [[boxes()] for _ in BANNER]
+    for shape, level, places in ((TRAIN, 0.9, train_seen_by), (box, confidence, seen_by)):
+        for place in places:
+            x, y, width, height = BANNER[place]
+            parts[place].append(boxes(np.clip(shape, (x, y) * 2, (x + width, y + height) * 2), confidence=level))
+    return len(merge([edgekit.Detections.concatenate(one) for one in parts], BANNER, CallOptions(), 640))
+
+
+@pytest.mark.parametrize(("box", "confidence"), [(DOOR, 0.4), ((900, 200, 1120, 400), 0.8)], ids=["weak", "cut"])
+def test_a_part_that_only_one_tile_adds_to_its_object_is_dropped(box, confidence):
+    assert with_train(box, confidence) == 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"confidence": 0.5}, id="it is confident"),
+        pytest.param({"box": (700, 200, 760, 280)}, id="it is too small for the whole frame"),
+        pytest.param({"box": (600, 200, 800, 400), "seen_by": (1, 2)}, id="two tiles find it"),
+        pytest.param({"seen_by": (0,)}, id="the whole frame finds it"),
+        pytest.param({"box": (500, 30, 900, 610)}, id="it may be a neighbour"),
+        pytest.param({"train_seen_by": (1, 2, 3)}, id="the whole frame misses the train"),
+        pytest.param({"train_seen_by": (0, 2)}, id="only one tile finds the train"),
+    ],
+)
+def test_a_box_on_a_large_object_stays_unless_all_speaks_against_it(changes):
+    assert with_train(**{"box": DOOR, "confidence": 0.4} | changes) == 2
+
+
+def test_a_piece_does_not_join_two_whole_objects():
+    found = merged(boxes((85, 10, 175, 30)), boxes((85, 10, 100, 30)), boxes((85, 10, 110, 30), confidence=0.9))
+    assert sorted(found.xyxy[:, 2]) == [110, 175]
+
+
+@pytest.mark.slow
+def test_one_large_object_in_a_photograph_gives_one_box(data):
+    with edgekit.Detector(data / "models/yolov8n.onnx", device="cpu") as detector:
+        for name, label in {"000000368038.jpg": "train", "000000423971.jpg": "toilet"}.items():
+            photo = cv2.imread(str(data / "coco/val" / name))
+            assert detector(cv2.resize(photo, None, fx=3, fy=3), classes=label, tile=True).labels == [label]
+
+
+def test_one_blurred_box_does_not_swallow_two_sharp_ones():
+    assert len(merged(boxes((11, 10, 35, 30)), boxes((10, 10, 30, 30), (16, 10, 36, 30)), boxes())) == 2
+
+
+def test_classes_stay_apart():
+    assert len(merged(boxes(), boxes((85, 10, 95, 30)), boxes((85, 10, 95, 30), class_id=1))) == 2
+
+
+def test_the_limit_counts_objects_and_a_cut_is_reported():
+    twice, other = boxes((85, 10, 95, 30), confidence=0.5), boxes((5, 5, 9, 9))
+    assert not merged(other, twice, twice, max_det=2).truncated
+    assert_same(merged(other, twice, twice, max_det=1), boxes((5, 5, 9, 9), truncated=True))
+    assert merged(boxes(), boxes(truncated=True), boxes()).truncated
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_perfect_tiles_give_each_object_once_and_whole(seed):
+    """Objects of up to two tiles, on a lattice so that none overlap. The whole frame sees none of them."""
+    rng = np.random.default_rng(seed)
+    pitch = rng.integers(12, 200)
+    corners = np.array(list(itertools.product(range(0, 600 - pitch, pitch), repeat=2)))
+    truth = np.hstack([corners, corners + rng.integers(pitch // 3, pitch - 1, corners.shape)])
+    whole, *tiles = regions(600, 600, 100, RECIPE)
+    views = [truth.clip((x, y) * 2, (x + width, y + height) * 2) for x, y, width, height in tiles]
+    parts = [boxes(*view[(view[:, 2:] - view[:, :2]).min(axis=1) > 0]) for view in views]
+    found = merge([boxes(), *parts], [whole, *tiles], CallOptions(max_det=5000), 100)
+    assert sorted(found.xyxy.tolist()) == sorted(truth.tolist())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("color", ["bgr", "nv12"])
+def test_objects_on_seams_are_found_once_in_the_frames_pixels(backend, color, tmp_path):
+    truth = {"red": (40, 30, 200, 80), "green": (210, 90, 216, 96), "blue": (70, 100, 110, 110)}
+    frame = picture(240, 112, **truth)
+    if color == "nv12":
+        planes = cv2.cvtColor(frame, cv2.COLOR_BGR2YUV_I420)
+        frame = np.vstack([planes[:112], planes[112:].reshape(2, -1).T.reshape(-1, 240)])
+    with detector_on(backend, toy_bundle(tmp_path / "toy.edgekit", locator(batch=4))) as detector:
+        found = detector(frame, color, tile=True)
+    assert found.labels == list(truth)
+    np.testing.assert_allclose(found.xyxy, list(truth.values()), atol=2.5)  # one pixel of the whole-frame pass
+
+
+def test_tiles_find_what_is_too_small_for_the_whole_frame(sample_bundle):
+    scenes = [sample.scene(seed, 1280, 720, zoom=0.2) for seed in range(3)]
+    truth = [Labels.of(scene.xyxy, scene.class_id) for scene in scenes]
+    with edgekit.Detector(sample_bundle, device="cpu") as detector:
+        whole, tiled = (detector([scene.image for scene in scenes], tile=tile) for tile in (None, True))
+    assert score(truth, whole).map50 < 0.3
+    assert score(truth, tiled).map50 > 0.9
+
+
+@pytest.mark.parametrize(("name", "tile"), [("two.png", "auto"), ("two.png", "100"), ("two.avi", "96 X 64")])
+def test_the_command_tiles_images_and_videos(tmp_path, name, tile):
+    """This network draws one box around all the red that it sees, so only tiles can tell the two apart."""
+    frame, source = picture(240, 64, red=(10, 16, 30, 40)) | picture(240, 64, red=(200, 16, 220, 40)), tmp_path / name
+    if name.endswith(".png"):
+        cv2.imwrite(str(source), frame)
+    else:
+        write_video(source, [frame])
+    outcome = run_cli("detect", toy_bundle(tmp_path / "toy").path, source, "--tile", tile, "--json", "--device", "cpu")
+    widths = [one["xyxy"][2] - one["xyxy"][0] for one in json.loads(outcome.out)["detections"]]
+    assert sorted(widths) == pytest.approx([20, 20, 210], abs=3)
+
+
+@pytest.mark.parametrize("tile", ["frames/", "0", "640x", "1.5"])
+def test_the_command_refuses_other_tile_sizes(tile):
+    outcome = run_cli("detect", "model.onnx", "frames", "--tile", tile)
+    assert outcome.code
+    assert "tile" in outcome.err
