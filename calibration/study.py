@@ -20,7 +20,7 @@ import onnx
 import edgekit
 from calibration.sources import SOURCES, Array
 from edgekit.backends.onnx_runtime import Session
-from edgekit.bundle import ModelSpec, write_file
+from edgekit.bundle import DetectionOutput, ModelSpec, write_file
 from edgekit.compiler.int8 import read_labelled
 from edgekit.compiler.network import Network
 from edgekit.evaluation import COCO_OPTIONS, read_labelled_image, score_matched
@@ -105,7 +105,10 @@ class Study:
 
     def score_with_own_decoding(self, model: str, path: Path) -> float:
         source, session = SOURCES[model], Session(path.read_bytes())
-        spec, options = ModelSpec((source.recipe,), None, self.names), COCO_OPTIONS._replace(iou=source.iou)
+        spec, options = (
+            ModelSpec((source.recipe,), DetectionOutput(None, self.names)),
+            COCO_OPTIONS._replace(iou=source.iou),
+        )
         found = []
         for image in map(read_labelled_image, self.labelled.dataset.images):
             outputs = {name: rows[0].astype(np.float32) for name, rows in session.run(self.feed(model, image)).items()}

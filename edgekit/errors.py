@@ -46,6 +46,31 @@ class DeviceLostError(InferenceError):
     """CUDA met an error that it does not recover from. Only a new process can use the GPU again."""
 
 
+_on_the_command_line = False
+_FLAGS = {"plugins": "plugin"}  # where a flag is not named after its argument
+
+
+def option(name: str, value: object = None) -> str:
+    """Spell an option, and its value if one is given, as the caller would: `--max-drop 2` or `max_drop=2`."""
+    if not _on_the_command_line:
+        return f"{name}={'' if value is None else repr(value)}"
+    flag = _FLAGS.get(name, name).replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return f"--no-{flag}" if value is False else f"--{flag}"
+    return f"--{flag} {','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
+
+
+@contextmanager
+def command_line_spelling() -> Iterator[None]:
+    """Make `option` give flags, in every thread, while a command runs."""
+    global _on_the_command_line
+    earlier, _on_the_command_line = _on_the_command_line, True
+    try:
+        yield
+    finally:
+        _on_the_command_line = earlier
+
+
 @contextmanager
 def needing_extras(extra: str | None = None) -> Iterator[None]:
     """Explains a failed import of an optional package: how to install it or, if it is there, why it does not load."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgekit.backends.cuda.gpu import Gpu
-from edgekit.bundle import Map, ModelSpec, Recipe
+from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.tasks.task import CallOptions
@@ -32,7 +32,7 @@ CASES = {
 def test_resizing_back_to_1080p(compare, case):
     """Ours is a whole call on a frame in device memory, so it also holds the pre-processing."""
     (one, finish), gpu = CASES[case], Gpu()
-    spec = ModelSpec((Recipe("image", 512, 288),), None, (), maps=(one,))
+    spec = ModelSpec((Recipe("image", 512, 288),), DenseOutput((one,)))
     tensor = np.random.default_rng(0).random((1, one.channels, one.height, one.width), np.float32)
     pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), spec, CallOptions())
     batch = [[describe(pipeline.adopt(torch.zeros((1080, 1920, 3), dtype=torch.uint8, device="cuda")))]]

@@ -4,19 +4,37 @@ from edgekit.bundle.head import Extras, Head, Level, Span
 from edgekit.bundle.manifest import GraphVariant, Manifest, Precision
 from edgekit.bundle.reader import Bundle, sha256, with_one_version
 from edgekit.bundle.recipe import Placement, Recipe
-from edgekit.bundle.spec import Map, ModelSpec, Origin, Scaling, TaskName, TensorInput
+from edgekit.bundle.spec import (
+    DenseOutput,
+    DetectionOutput,
+    ImageOutput,
+    Map,
+    ModelInput,
+    ModelSpec,
+    Origin,
+    Output,
+    Scaling,
+    TaskName,
+    TensorInput,
+    TensorOutput,
+)
 from edgekit.bundle.writer import cache_folder, publishing, write_bundle, write_file
 
 __all__ = [
     "Bundle",
+    "DenseOutput",
+    "DetectionOutput",
     "Extras",
     "GraphVariant",
     "Head",
+    "ImageOutput",
     "Level",
     "Manifest",
     "Map",
+    "ModelInput",
     "ModelSpec",
     "Origin",
+    "Output",
     "Placement",
     "Precision",
     "Recipe",
@@ -24,6 +42,7 @@ __all__ = [
     "Span",
     "TaskName",
     "TensorInput",
+    "TensorOutput",
     "cache_folder",
     "publishing",
     "sha256",

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from edgekit.bundle.spec import ModelSpec
+import msgspec
+
+from edgekit.bundle.recipe import Recipe
+from edgekit.bundle.spec import OUTPUTS, ModelInput, ModelSpec, Output, TensorInput
 
 FORMAT = "edgekit-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Precision = Literal["fp32", "fp16", "int8"]
 
@@ -36,3 +39,26 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of every other file, filled in when writing
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
+
+
+def read_manifest(fields: dict[str, Any]) -> Manifest:
+    """Return the manifest that this JSON object holds, in any format version up to the current one."""
+    if fields["format_version"] < 3:
+        fields = fields | {"spec": _migrated_spec(msgspec.convert(fields.get("spec"), dict[str, Any]))}
+    return msgspec.convert(fields, Manifest, dec_hook=_input_or_output)
+
+
+def _migrated_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 have every task's fields side by side, and the filled ones tell the task."""
+    maps, tensors = (msgspec.convert(spec.get(key, []), list[dict[str, Any]]) for key in ("maps", "tensors"))
+    task = "tensor" if tensors else "detect" if not maps else "enhance" if maps[0].get("kind") == "image" else "segment"
+    return spec | {"inputs": tensors or spec.get("recipes"), "output": spec | {"task": task}}
+
+
+def _input_or_output(kind: type, value: Any) -> ModelInput | Output:
+    fields = msgspec.convert(value, dict[str, Any])
+    if kind is ModelInput:  # a recipe's type is always the same, and is not stored
+        return msgspec.convert(fields, TensorInput) if "dtype" in fields else msgspec.convert(fields, Recipe)
+    if (task := str(fields.get("task"))) not in OUTPUTS:
+        raise ValueError(f"the task {task!r} is not known")
+    return msgspec.convert(fields, OUTPUTS[task])

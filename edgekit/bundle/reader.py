@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from edgekit.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
+from edgekit.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, read_manifest
 from edgekit.errors import BundleError, EngineError
 
 MANIFEST_FILE = "manifest.json"
@@ -71,7 +71,8 @@ class Bundle:
                     f"{path} has bundle format {header.format_version}, and this edgekit reads up to"
                     f" {FORMAT_VERSION}. Upgrade edgekit, or convert the model again with this version."
                 )
-            bundle, fields = cls(path.absolute(), msgspec.json.decode(text, type=Manifest)), json.loads(text)
+            fields = json.loads(text)
+            bundle = cls(path.absolute(), read_manifest(fields))
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise damaged(path, f"{MANIFEST_FILE} cannot be read: {error}") from None
         if fields.pop(CHECKSUM, None) != checksum(fields):

@@ -44,6 +44,11 @@ class Recipe:
         return 1 if self.color == "gray" else 3
 
     @property
+    def dtype(self) -> str:
+        """The type of the tensor that preprocessing fills."""
+        return "float32"
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         """One image's tensor, without the batch axis."""
         if self.layout == "nchw":

@@ -1,9 +1,9 @@
-"""What describes a model that is not a detector."""
+"""What a model takes and gives: `ModelSpec`, with its inputs and its tagged output."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,10 @@ from edgekit.bundle.head import Head
 from edgekit.bundle.recipe import Recipe
 
 TaskName = Literal["detect", "segment", "enhance", "tensor"]
+MAX_BATCH = 64
+
+Origin = Literal["given", "read", "measured", "assumed"]
+Shapes = Mapping[str, Sequence[int]]
 MapKind = Literal["classes", "mask", "values", "image"]
 
 RUNNERS: dict[TaskName, str] = {"detect": "Detector", "segment": "Segmenter", "enhance": "Enhancer", "tensor": "Engine"}
@@ -63,6 +67,23 @@ class Map:
         return size if self.channels == 1 else (self.channels, *size), np.dtype(np.float32)
 
 
+@runtime_checkable
+class ModelInput(Protocol):
+    """One input of a network: a `Recipe` for an image, or a `TensorInput`."""
+
+    @property
+    def input(self) -> str:
+        """The tensor's name in the graph."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """One sample's shape, without the batch axis."""
+
+    @property
+    def dtype(self) -> str:
+        """NumPy's name for the type of its values."""
+
+
 @dataclass(frozen=True)
 class TensorInput:
     """An input that the application fills itself."""
@@ -103,52 +124,127 @@ class Scaling:
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
 
-MAX_BATCH = 64
+class Output:
+    """What a network's outputs mean. Each subclass has its own `task`, which tags it in the manifest."""
 
-Origin = Literal["given", "read", "measured", "assumed"]
+    task: str
+    names: tuple[str, ...] = ()  # the classes, by id
+
+    def check_fits(self, shapes: Shapes) -> None:
+        """Raise ValueError unless outputs of these shapes, without their batch axis, hold what is described."""
+
+
+@dataclass(frozen=True)
+class DetectionOutput(Output):
+    """Boxes and class scores."""
+
+    head: Head | None  # None: the application brings its own decode function
+    names: tuple[str, ...] = ()
+    task: str = field(default="detect", init=False)
+
+    def __post_init__(self) -> None:
+        if self.head and len(self.names) != self.head.classes:
+            raise ValueError(f"there are {len(self.names)} class names for {self.head.classes} classes")
+
+    def check_fits(self, shapes: Shapes) -> None:
+        if self.head:
+            self.head.check_fits(shapes)
+
+
+@dataclass(frozen=True)
+class DenseOutput(Output):
+    """Class maps, masks and other values for every pixel."""
+
+    maps: tuple[Map, ...]
+    names: tuple[str, ...] = ()
+    task: str = field(default="segment", init=False)
+
+    def check_fits(self, shapes: Shapes) -> None:
+        for one in self.maps:
+            if prod(shapes.get(one.output, ())) != one.channels * one.height * one.width:
+                raise ValueError(f"the network has no {one.channels}x{one.height}x{one.width} output {one.output!r}")
+
+
+@dataclass(frozen=True)
+class ImageOutput(DenseOutput):
+    """One map, of the kind `image`."""
+
+    task: str = field(default="enhance", init=False)
+
+
+@dataclass(frozen=True)
+class TensorOutput(Output):
+    """The network's own tensors, which edgekit does not interpret."""
+
+    unbatched: bool = False  # the source's tensors have no batch axis, and the graph's have one more axis, of 1
+    task: str = field(default="tensor", init=False)
+
+
+OUTPUTS: dict[str, type[Output]] = {one.task: one for one in (DetectionOutput, DenseOutput, ImageOutput, TensorOutput)}
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """All that is particular to a model, apart from its graph."""
 
-    recipes: tuple[Recipe, ...]  # one an image input; boxes are in the pixels of the first one's frame
-    head: Head | None  # None: it is no detector, or the application brings its own decode function
-    names: tuple[str, ...]
-    batch: int = 1  # the most images that one run takes; a graph's batch axis is this number, or free
+    inputs: tuple[ModelInput, ...]  # results are in the pixels of the first image's frame
+    output: Output
+    batch: int = 1  # the most samples that one run takes; a graph's batch axis is this number, or free
     origins: dict[str, Origin] = field(default_factory=dict)  # by setting: "color", "fit", "anchors", "names"...
     frame: tuple[int, int] | None = None  # the camera's width and height, where the input was fitted to them
-    maps: tuple[Map, ...] = ()  # a segmenter's or an enhancer's outputs
     scaling: Scaling | None = None  # of 16-bit frames
-    tensors: tuple[TensorInput, ...] = ()  # an Engine's inputs, in place of recipes
-    unbatched: bool = False  # the source's tensors have no batch axis, and the graph's have one more axis, of 1
 
     def __post_init__(self) -> None:
-        if bool(self.recipes) == bool(self.tensors) or not 1 <= self.batch <= MAX_BATCH:
+        if not self.inputs or not 1 <= self.batch <= MAX_BATCH:
             raise ValueError(f"a model needs an input and a batch from 1 to {MAX_BATCH}")
         if self.frame and min(self.frame) < 1:
             raise ValueError("a frame's sides must be positive")
-        if self.head and len(self.names) != self.head.classes:
-            raise ValueError(f"there are {len(self.names)} class names for {self.head.classes} classes")
 
     @property
-    def task(self) -> TaskName:
-        if self.maps:
-            return "enhance" if self.maps[0].kind == "image" else "segment"
-        return "tensor" if self.tensors else "detect"
+    def recipes(self) -> tuple[Recipe, ...]:
+        """The inputs that are images."""
+        return tuple(one for one in self.inputs if isinstance(one, Recipe))
 
     @property
-    def inputs(self) -> Sequence[Recipe | TensorInput]:
-        return self.recipes or self.tensors
+    def names(self) -> tuple[str, ...]:
+        """The class names, by class id."""
+        return self.output.names
 
-    def check_fits(self, inputs: Mapping[str, Sequence[int]], outputs: Mapping[str, Sequence[int]]) -> None:
+    @property
+    def head(self) -> Head | None:
+        """The detection head that edgekit decodes, if there is one."""
+        return self.output.head if isinstance(self.output, DetectionOutput) else None
+
+    # TRANSITIONAL: these four go once nothing reads them.
+    @property
+    def task(self) -> Any:
+        return self.output.task
+
+    @property
+    def maps(self) -> tuple[Map, ...]:
+        return getattr(self.output, "maps", ())
+
+    @property
+    def tensors(self) -> tuple[TensorInput, ...]:
+        return tuple(one for one in self.inputs if isinstance(one, TensorInput))
+
+    @property
+    def unbatched(self) -> bool:
+        return getattr(self.output, "unbatched", False)
+
+    def with_recipes(self, recipes: Iterable[Recipe]) -> "ModelSpec":
+        """Return a copy in which these recipes replace the inputs of the same names."""
+        named = {recipe.input: recipe for recipe in recipes}
+        return replace(self, inputs=tuple(named.get(one.input, one) for one in self.inputs))
+
+    def with_head(self, head: Head | None, names: tuple[str, ...] | None = None) -> "ModelSpec":
+        """Return a copy with another detection head and, if they are given, other class names."""
+        return replace(self, output=DetectionOutput(head, self.names if names is None else names))
+
+    def check_fits(self, inputs: Shapes, outputs: Shapes) -> None:
         """Raise ValueError unless a network has the tensors described here. Shapes have no batch axis."""
-        described = {recipe.input: recipe.shape for recipe in self.inputs}
+        described = {one.input: one.shape for one in self.inputs}
         actual = {name: tuple(shape) for name, shape in inputs.items()}
         if described != actual:
             raise ValueError(f"the recipe makes {described}, but the network takes {actual}")
-        if self.head:
-            self.head.check_fits(outputs)
-        for one in self.maps:
-            if prod(outputs.get(one.output, ())) != one.channels * one.height * one.width:
-                raise ValueError(f"the network has no {one.channels}x{one.height}x{one.width} output {one.output!r}")
+        self.output.check_fits(outputs)

@@ -16,7 +16,7 @@ import typer
 from typer.core import TyperGroup
 
 from edgekit.cli import console
-from edgekit.errors import EdgekitError, InputError, needing_extras
+from edgekit.errors import EdgekitError, InputError, command_line_spelling, needing_extras
 from edgekit.media.cameras import holds_address, without_password
 
 # In the order of the help page. The command NAME is the function `command` in the module `edgekit.cli.NAME`.
@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         _refuse_cameras(sys.argv[1:] if arguments is None else arguments)
-        with needing_extras():
+        with needing_extras(), command_line_spelling():
             app(arguments, prog_name="edgekit")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

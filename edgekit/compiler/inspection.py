@@ -84,7 +84,7 @@ def _of_bundle(bundle: Bundle, found: Inspection) -> Inspection:
     ]
     return replace(
         _with_graph(found, model, model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 1),
-        spec=replace(manifest.spec, recipes=tuple(recipes) or manifest.spec.recipes),
+        spec=manifest.spec.with_recipes(tuple(recipes) or manifest.spec.recipes),
         fp16_risks=(report.get("int8_in_fp16") or report.get("fp16") or {}).get("kept_in_fp32"),
         graphs=manifest.graphs,
         layers=fusion.layer_names(first),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from edgekit.bundle import Bundle, Manifest, ModelSpec, Recipe, publishing, sha256, write_bundle
+from edgekit.bundle import Bundle, DetectionOutput, Manifest, ModelSpec, Recipe, publishing, sha256, write_bundle
 from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest_builder import SelfTestBuilder
@@ -60,4 +60,4 @@ def _network(name: str) -> Network:
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
     attach(model, [layer])
-    return Network(model, ModelSpec((_RECIPE,), None, ()))
+    return Network(model, ModelSpec((_RECIPE,), DetectionOutput(None)))

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Recipe, TensorInput
+from edgekit.bundle import ModelInput, Recipe
 from edgekit.runtime.frames import Frame, describe
 
 _YUV_TO_BGR = {"nv12": cv2.COLOR_YUV2BGR_NV12, "yuyv": cv2.COLOR_YUV2BGR_YUYV}
@@ -29,11 +29,11 @@ def preprocess(frame: Frame, recipe: Recipe, out: NDArray[np.float32]) -> None:
             picture += np.float32(bias)
 
 
-def blank_feed(inputs: Sequence[Recipe | TensorInput], batch: int) -> dict[str, NDArray[Any]]:
-    return {one.input: np.zeros((batch, *one.shape), "f4" if isinstance(one, Recipe) else one.dtype) for one in inputs}
+def blank_feed(inputs: Sequence[ModelInput], batch: int) -> dict[str, NDArray[Any]]:
+    return {one.input: np.zeros((batch, *one.shape), one.dtype) for one in inputs}
 
 
-def feed_of(images: Sequence[NDArray[Any]], inputs: Sequence[Recipe | TensorInput]) -> dict[str, NDArray[Any]]:
+def feed_of(images: Sequence[NDArray[Any]], inputs: Sequence[ModelInput]) -> dict[str, NDArray[Any]]:
     """A batch of one, from a BGR or grey image, or a tensor, for each of the network's inputs."""
     feed = blank_feed(inputs, 1)
     for image, one in zip(images, inputs, strict=True):

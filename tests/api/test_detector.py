@@ -175,7 +175,7 @@ def test_a_call_after_a_fork_is_refused_and_the_parent_carries_on(detector):
 
 def test_a_decode_function_replaces_the_head(backend, tmp_path):
     network = locator()
-    bundle = toy_bundle(tmp_path / "toy", Network(network.model, replace(network.spec, head=None)))
+    bundle = toy_bundle(tmp_path / "toy", Network(network.model, network.spec.with_head(None)))
     with pytest.raises(InputError, match="decode="):
         detector_on(backend, bundle)
     with detector_on(backend, bundle, decode=lambda outputs: (outputs["boxes"], outputs["scores"])) as detector:
@@ -238,12 +238,12 @@ def test_regions_of_a_frame_equal_its_crops(detector, color):
 
 def test_reload_swaps_under_load_and_keeps_the_old_model_on_failure(bundle, tmp_path):
     network = locator(width=192, height=128)
-    renamed = toy_bundle(tmp_path / "new", Network(network.model, replace(network.spec, names=("r", "g", "b"))))
+    renamed = toy_bundle(
+        tmp_path / "new", Network(network.model, network.spec.with_head(network.spec.head, ("r", "g", "b")))
+    )
     failing = replace(
         renamed,
-        manifest=replace(
-            renamed.manifest, spec=replace(network.spec, recipes=(Recipe("image", 192, 128, color="bgr"),))
-        ),
+        manifest=replace(renamed.manifest, spec=network.spec.with_recipes((Recipe("image", 192, 128, color="bgr"),))),
     )
     with edgekit.Detector(bundle, device="cpu") as detector, ThreadPoolExecutor(4) as callers:
         answers = [callers.submit(lambda: {tuple(detector(FRAME).labels) for _ in range(200)}) for _ in range(4)]

@@ -5,7 +5,7 @@ import pytest
 
 import edgekit
 from edgekit import Engine, Enhancer, Segmenter
-from edgekit.bundle import Map, ModelSpec, Recipe, Scaling
+from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe, Scaling
 from edgekit.errors import EdgekitError, InferenceError, InputError
 from edgekit.tasks.dense.maps import Maps
 from edgekit.tasks.dense.resizing import resize_maps
@@ -47,7 +47,7 @@ def test_tiles_keep_the_detail_that_shrinking_loses(bundles, backend):
 
 
 def test_tiles_that_disagree_are_blended_without_a_seam():
-    spec = ModelSpec((Recipe("image", 48, 32),), None, (), maps=(Map("out", "values", 1, 32, 48),))
+    spec = ModelSpec((Recipe("image", 48, 32),), DenseOutput((Map("out", "values", 1, 32, 48),)))
     runs = [{"out": np.full((1, 32, 48), level, np.float32)} for level in (0, 1)]
     row = resize_maps(spec, runs, [(0, 0, 48, 32), (28, 0, 48, 32)])[0][9]
     np.testing.assert_allclose(row, np.interp(np.arange(76), (27, 48), (0, 1)), atol=1e-6)

@@ -32,10 +32,10 @@ def contents(folder):
     [
         (lambda m: m.update(format_version=3, spec="another shape"), "format 3.*Upgrade edgekit"),
         (lambda m: m.pop("graphs"), "damaged.*graphs"),
-        (lambda m: m["spec"]["recipes"][0].update(width=416), r"\(3, 64, 416\).*\(3, 64, 96\)"),
+        (lambda m: m["spec"]["inputs"][0].update(width=416), r"\(3, 64, 416\).*\(3, 64, 96\)"),
         (lambda m: m["spec"].update(batch=2), "batch is 2.*is 1"),
-        (lambda m: m["spec"]["head"]["levels"][0].update(columns=4), "cells 0 to 4.*3 cells"),
-        (lambda m: m["spec"]["names"].pop(), "2 class names for 3 classes"),
+        (lambda m: m["spec"]["output"]["head"]["levels"][0].update(columns=4), "cells 0 to 4.*3 cells"),
+        (lambda m: m["spec"]["output"]["names"].pop(), "2 class names for 3 classes"),
         (lambda m: (m["graphs"][0].update(file="../x"), m["files"].update({"../x": ""})), "not one of its files"),
     ],
 )

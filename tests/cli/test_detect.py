@@ -84,7 +84,7 @@ def test_saving_keeps_subfolders_and_every_frame_of_each_video(toy, tmp_path):
 
 def test_names_stay_text_in_the_terminal(tmp_path):
     network = locator()
-    network = replace(network, spec=replace(network.spec, names=("[/b]:cat:\x1b[2J", "g", "b")))
+    network = replace(network, spec=network.spec.with_head(network.spec.head, ("[/b]:cat:\x1b[2J", "g", "b")))
     outcome = detect(toy_bundle(tmp_path / "toy", network).path, write(tmp_path / "[red]a.png", marker(8)))
     assert outcome.out.endswith("[red]a.png: 1 [/b]:cat:\\x1b[2J\n")
 

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import edgekit
 from edgekit import sample
-from edgekit.bundle import GraphVariant, Head, Level, ModelSpec, Recipe, Scaling, Span
+from edgekit.bundle import DetectionOutput, GraphVariant, Head, Level, ModelSpec, Recipe, Scaling, Span
 from edgekit.cli import console
 from edgekit.compiler.int8 import read_labelled
 from edgekit.compiler.network import Network
@@ -46,7 +46,7 @@ def test_both_label_formats_give_the_known_score(toy, labelled, labels):
 
 def test_several_models_share_one_table(toy, labelled):
     network = locator()
-    toy_bundle("other", replace(network, spec=replace(network.spec, names=("red", "green", "navy"))))
+    toy_bundle("other", replace(network, spec=network.spec.with_head(network.spec.head, ("red", "green", "navy"))))
     outcome = run_cli("eval", toy, "other", *labelled, "--per-class")
     rows = {cells[0]: cells[1:] for line in outcome.out.splitlines() if (cells := line.split())}
     assert (rows[str(toy)][0], rows["other"][0]) == ("75.00", "50.00")
@@ -118,7 +118,8 @@ def lister(names, class_ids, **head):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value.T[None]), name))
     level = Level(count, 1, (1, 1), Span("boxes"), Span("scores"))
     spec = ModelSpec(
-        (Recipe("image", 96, 64),), Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names)
+        (Recipe("image", 96, 64),),
+        DetectionOutput(Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names)),
     )
     return Network(model, spec)
 

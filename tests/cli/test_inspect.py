@@ -58,7 +58,7 @@ def test_a_source_and_its_bundle_are_described_alike(sample_bundle):
     assert code == 0, err
     source, bundle = json.loads(out), json.loads(run_cli("inspect", sample_bundle.path, "--json").out)
     assert source["spec"] == bundle["spec"]
-    assert source["spec"]["names"] == list(sample.NAMES)
+    assert source["spec"]["output"]["names"] == list(sample.NAMES)
     assert source["spec"]["origins"]["color"] == "read"
     assert bundle["multiply_adds"] == pytest.approx(source["multiply_adds"], rel=0.02)
     assert source["blockers"] == []

@@ -133,7 +133,7 @@ def test_a_second_look_at_mirrored_frames_does_not_excuse_a_wrong_fp16_typed_gra
     source = network_of(int8_sample, "int8", weakly_typed=True)
     evidence = fp16.ValidationSet.gather(source, [[sample.scene(seed).image] for seed in range(4)])
     assert fp16.checked_half(source, evidence, silent).report["agreement"] > 0.85
-    moved = replace(source.spec, head=replace(source.spec.head, cell_offset=3))
+    moved = source.spec.with_head(replace(source.spec.head, cell_offset=3))
     monkeypatch.setattr(fp16, "with_half_rounding", lambda _: replace(source, spec=moved))
     with pytest.raises(VerificationError, match="detections differ"):
         fp16.checked_half(source, evidence, silent)

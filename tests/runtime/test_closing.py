@@ -9,7 +9,6 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,7 +73,7 @@ def bundles(tmp_path_factory):
     networks = {Segmenter: toys.colours(), Enhancer: toys.brightener(), Engine: toys.policy()}
     return {kind: toys.bundle_of(one, folder / kind.__name__) for kind, one in networks.items()} | {
         Detector: toy_bundle(folder / "Detector", network),
-        "headless": toy_bundle(folder / "headless", Network(network.model, replace(network.spec, head=None))),
+        "headless": toy_bundle(folder / "headless", Network(network.model, network.spec.with_head(None))),
     }
 
 

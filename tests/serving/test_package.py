@@ -42,7 +42,7 @@ def constant_network(spec, outputs):
 @given(st.integers(0, 2**32), st.booleans())
 def test_any_head_inside_the_graph_gives_the_runtimes_candidates(seed, multi_label):
     spec, outputs = random_head(np.random.default_rng(seed))
-    spec = replace(spec, head=replace(spec.head, multi_label=multi_label))
+    spec = spec.with_head(replace(spec.head, multi_label=multi_label))
     session = Session(self_contained(constant_network(spec, outputs), spec, None).SerializeToString())
     scores, class_id, corners = run_package(session, spec, np.zeros((9, 9), np.uint8))
     expected = postprocess(
@@ -100,7 +100,9 @@ def test_a_deepstream_configuration_follows_the_recipe_and_its_model_builds(bund
 
 def test_names_stay_one_to_a_line_and_no_folder_is_replaced(tmp_path):
     network = locator()
-    toy = toy_bundle(tmp_path / "toy", Network(network.model, replace(network.spec, names=("a;b", "", "c\n[d]"))))
+    toy = toy_bundle(
+        tmp_path / "toy", Network(network.model, network.spec.with_head(network.spec.head, ("a;b", "", "c\n[d]")))
+    )
     assert run_cli("package", toy.path, "--for", "deepstream", "-o", tmp_path / "out").code == 0
     assert (tmp_path / "out/labels.txt").read_text() == "a,b\n1\nc [d]\n"
     config = (tmp_path / "out/config_infer.txt").read_text().splitlines()

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from edgekit.bundle import Head, Level, ModelSpec, Recipe, Span
+from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span
 
 
 def spec_for(head, batch=1, width=64, height=48):
-    return ModelSpec((Recipe("image", width, height),), head, tuple(map(str, range(head.classes))), batch)
+    return ModelSpec(
+        (Recipe("image", width, height),), DetectionOutput(head, tuple(map(str, range(head.classes)))), batch=batch
+    )
 
 
 def random_head(rng, batch=1):

@@ -5,7 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 from edgekit import sample
-from edgekit.bundle import Head, Level, ModelSpec, Recipe, Span
+from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span
 from edgekit.compiler.network import Network
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.compiler.verify import Results, check_same
@@ -40,7 +40,9 @@ def detector(body="y = Relu(x)", *, stem=_STEM, head=_HEAD, size=(64, 64), opset
     }
     add_constants(model, defaults | constants)
     level = Level(width // 8, height // 8, (8, 8), Span("boxes"), Span("scores"))
-    spec = ModelSpec((Recipe("image", width, height),), Head("tiny", CLASSES, (level,), "ltrb"), ("a", "b", "c"))
+    spec = ModelSpec(
+        (Recipe("image", width, height),), DetectionOutput(Head("tiny", CLASSES, (level,), "ltrb"), ("a", "b", "c"))
+    )
     return Network(model, spec)
 
 

@@ -51,7 +51,7 @@ def turned_crowd(rng, count):
 
 def boxes_only(spec):
     levels = tuple(replace(level, extra=None) for level in spec.head.levels)
-    return replace(spec, head=replace(spec.head, levels=levels, extras=None))
+    return spec.with_head(replace(spec.head, levels=levels, extras=None))
 
 
 def first_image(outputs, index=0):

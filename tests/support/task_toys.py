@@ -7,7 +7,19 @@ import pytest
 from onnx import numpy_helper
 
 from edgekit.backends.cuda.gpu import Gpu
-from edgekit.bundle import GraphVariant, Manifest, Map, ModelSpec, Recipe, TensorInput, publishing, write_bundle
+from edgekit.bundle import (
+    DenseOutput,
+    GraphVariant,
+    ImageOutput,
+    Manifest,
+    Map,
+    ModelSpec,
+    Recipe,
+    TensorInput,
+    TensorOutput,
+    publishing,
+    write_bundle,
+)
 from edgekit.bundle.reader import Bundle
 from edgekit.compare.selftest import SELF_TEST_FILE
 from edgekit.compiler.network import Network
@@ -82,14 +94,14 @@ def colours(scaling=None):
     )
     maps = Map("colour", "classes", 3, 32, 48), Map("red", "mask", 1, 32, 48, logits=True)
     maps += (Map("depth", "values", 1, 32, 48),)
-    spec = ModelSpec((Recipe("image", 48, 32),), None, ("red", "green", "blue"), 2, maps=maps, scaling=scaling)
+    spec = ModelSpec((Recipe("image", 48, 32),), DenseOutput(maps, ("red", "green", "blue")), batch=2, scaling=scaling)
     return Network(model, spec)
 
 
 def brightener(gain=4.0):
     model = graph("(float[1,3,64,96] image) => (float[1,3,64,96] bright) { bright = Mul(image, gain) }", gain=gain)
     image = Map("bright", "image", 3, 64, 96, gain=(255,) * 3, bias=(0,) * 3, rgb=True)
-    return Network(model, ModelSpec((Recipe("image", 96, 64),), None, (), maps=(image,)))
+    return Network(model, ModelSpec((Recipe("image", 96, 64),), ImageOutput((image,))))
 
 
 def policy():
@@ -100,7 +112,7 @@ def policy():
         twice = Add(steps, steps)
     }""")
     inputs = TensorInput("state", (4,), "float32"), TensorInput("steps", (1,), "int64")
-    return Network(model, ModelSpec((), None, (), 2, tensors=inputs))
+    return Network(model, ModelSpec(inputs, TensorOutput(), batch=2))
 
 
 def spot_finder(size=48):

@@ -6,6 +6,7 @@ from onnx import numpy_helper
 
 from edgekit.bundle import (
     Bundle,
+    DetectionOutput,
     GraphVariant,
     Head,
     Level,
@@ -49,7 +50,7 @@ def locator(width=96, height=64, batch=1, free_batch=False, fit="letterbox"):
     )
     level = Level(3, 1, (1, 1), Span("boxes", channels_last=True), Span("scores", channels_last=True))
     head = Head("toy", 3, (level,), "xyxy", "none")
-    return Network(model, ModelSpec((Recipe("image", width, height, fit),), head, NAMES, batch))
+    return Network(model, ModelSpec((Recipe("image", width, height, fit),), DetectionOutput(head, NAMES), batch=batch))
 
 
 def _extent(axis):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Map, ModelSpec, Origin, Recipe
+from edgekit.bundle import DenseOutput, DetectionOutput, ImageOutput, Map, ModelSpec, Origin, Recipe
 from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads import Analysis
 from edgekit.compiler.heads.cutting import cut_at
@@ -46,7 +46,7 @@ def describe_maps(source: SourceModel, samples: Samples, settings: ConvertOption
     kinds = _kinds(tail, settings)
     maps = [_shaped(name, tail, recipes[0]) for name in kinds]
     model = cut_at(tail.model, tail.model.graph.node, {name: tail.values[name].shape for name in kinds})
-    network = Network(with_working_batch(model, tail), ModelSpec(recipes, None, ()))
+    network = Network(with_working_batch(model, tail), ModelSpec(recipes, DetectionOutput(None)))
     runs = [network.run(images) for images in joined(samples[:_FRAMES_PROBED], generated_samples(len(recipes)))]
     try:
         maps = [
@@ -69,7 +69,14 @@ def describe_maps(source: SourceModel, samples: Samples, settings: ConvertOption
         notes += [note] if note and classes > 1 else []
     batch = source.batch or 1
     network = Network(
-        network.model, ModelSpec(recipes, None, names, batch, origins, None, tuple(maps), settings.thermal)
+        network.model,
+        ModelSpec(
+            recipes,
+            (ImageOutput if settings.task == "enhance" else DenseOutput)(tuple(maps), names),
+            batch=batch,
+            origins=origins,
+            scaling=settings.thermal,
+        ),
     )
     return Analysis(network, tuple(notes), lambda _: network)
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from edgekit.backends.executor import Tensors
 from edgekit.backends.onnx_runtime import Session
-from edgekit.bundle import ModelSpec, TensorInput
+from edgekit.bundle import ModelSpec, TensorInput, TensorOutput
 from edgekit.compiler.calibration.tensors import Declared, TensorCalibration, load_tensors
 from edgekit.compiler.heads import Analysis
 from edgekit.compiler.importer import SourceModel
@@ -63,7 +63,7 @@ def describe_tensors(source: SourceModel, samples: TensorCalibration | None, set
             )
     axis = "batch" if batched and declared[0].shape[0] is None else 1
     model = _with_shapes(source.model, inputs, runs[0], axis, batched)
-    network = Network(model, ModelSpec((), None, (), tensors=inputs, unbatched=not batched))
+    network = Network(model, ModelSpec(inputs, TensorOutput(not batched)))
     free = [one.name for one in (rows if batched else declared) if None in one.shape]
     notes = [f"{one.input!r} is fixed at the samples' shape, {list(one.shape)}." for one in inputs if one.input in free]
     return Analysis(network, tuple(notes), lambda _: network)

@@ -1,6 +1,5 @@
 """Judging readings that the graph cannot prove: boxes that are read rightly follow their objects into a mirror."""
 
-from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -98,7 +97,7 @@ def _measure(
         progress(_STAGE, done, total)
         plain, flipped = (trials.run(seen, spec.recipes) for seen in (images, [*map(MIRRORED.of, images)]))
         for at, head in enumerate(heads):
-            trial = replace(spec, head=head, names=("",) * head.classes)
+            trial = spec.with_head(head, ("",) * head.classes)
             found, in_mirror = (trials.found(outputs, trial, images) for outputs in (plain, flipped))
             mirrored[at] += _mirrored_ious(found[found.confidence > CONFIDENT], in_mirror)
             among_anchors[at] += _agreement(plain, head) if head.coding == "yolov5" else []

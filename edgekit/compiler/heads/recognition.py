@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edgekit.bundle import Head, ModelSpec, Origin
+from edgekit.bundle import DetectionOutput, Head, ModelSpec, Origin
 from edgekit.compiler.heads.candidates import Cut, cut_graph
 from edgekit.compiler.heads.evidence import choose_reading
 from edgekit.compiler.heads.probing import probe
@@ -48,10 +48,12 @@ def recognise(
     progress(_STAGE, 1, 1)
 
     trials = CandidateRunner(cut.model, decode)
-    trial = ModelSpec(recipes_for(source.inputs, settings, size), likeliest, names, source.batch or 1)
+    trial = ModelSpec(
+        recipes_for(source.inputs, settings, size), DetectionOutput(likeliest, names), batch=source.batch or 1
+    )
     settled = settle_recipe(source, trials, trial, settings, samples, progress)
     recipes = recipes_for(source.inputs, settled.settings, size)
-    choice = choose_reading(cut.readings, trials, replace(trial, recipes=recipes), samples, progress)
+    choice = choose_reading(cut.readings, trials, trial.with_recipes(recipes), samples, progress)
     assumed: dict[str, Origin] = {"names": "assumed"}
     origins = assumed | choice.origins | settled.origins | origins | {"size": size_origin}
     origins.pop("other_inputs", None)
@@ -61,7 +63,12 @@ def recognise(
         head = (
             _with_iou(cut.readings[choice.position].head, settings.iou or source.plugin_iou) if cut.readings else None
         )
-        spec = ModelSpec(recipes_for(source.inputs, settled.settings, size), head, names, trial.batch, origins)
+        spec = ModelSpec(
+            recipes_for(source.inputs, settled.settings, size),
+            DetectionOutput(head, names),
+            batch=trial.batch,
+            origins=origins,
+        )
         return Network(cut.model, spec, decode)
 
     def at_size(other: tuple[int, int]) -> Network:

@@ -49,7 +49,7 @@ def keep_classes(network: Network, ids: Sequence[int]) -> Network:
         for level in head.levels
     )
     names = tuple(network.spec.names[index] for index in ids)
-    spec = replace(network.spec, head=replace(head, classes=len(ids), levels=levels), names=names)
+    spec = network.spec.with_head(replace(head, classes=len(ids), levels=levels), names)
     return replace(network, model=graphs.finish(model), spec=spec)
 
 

@@ -56,7 +56,7 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
     shapes = {recipe.input: (network.fixed_batch or 1, *recipe.shape) for recipe in recipes}
     model = with_input_shapes(network.model, shapes, free_batch=False)
     head = _resized_head(spec.head, old, recipes[0])
-    return replace(network, model=model, spec=replace(spec, recipes=recipes, head=head, frame=frame))
+    return replace(network, model=model, spec=replace(spec.with_recipes(recipes).with_head(head), frame=frame))
 
 
 def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple[int, int]) -> None:

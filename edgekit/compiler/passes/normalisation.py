@@ -25,7 +25,7 @@ def fold_normalisation(network: Network) -> Network:
     )
     if recipes == network.spec.recipes and len(model.graph) == len(network.model.graph.node):
         return network
-    return replace(network, model=graphs.finish(model), spec=replace(network.spec, recipes=recipes))
+    return replace(network, model=graphs.finish(model), spec=network.spec.with_recipes(recipes))
 
 
 def _absorb_arithmetic(image: ir.Value, recipe: Recipe) -> Recipe:

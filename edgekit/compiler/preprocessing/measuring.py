@@ -1,7 +1,7 @@
 """Settling the parts of a recipe that neither the user nor the file states."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import get_args
 
 from edgekit.bundle import ModelSpec, Origin
@@ -50,7 +50,7 @@ def settle_recipe(
         return known.over(in_color(chosen, known.color or chosen.color)).over(chosen)
 
     def spec_of(choice: RecipeSettings) -> ModelSpec:
-        return replace(spec, recipes=recipes_for(source.inputs, completed(choice), size))
+        return spec.with_recipes(recipes_for(source.inputs, completed(choice), size))
 
     measured = (
         _measure(PreprocessingSearch(trials, spec_of, samples, progress), unknown, standard)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import edgekit
-from edgekit.bundle import Bundle, Map, ModelSpec, Recipe, Scaling
+from edgekit.bundle import Bundle, DenseOutput, Map, ModelSpec, Recipe, Scaling
 from edgekit.compiler.int8.deviation import Deviation, readings
 from edgekit.errors import EdgekitError
 from tests.support import task_toys as toys
@@ -69,7 +69,7 @@ def test_the_commands_work_on_a_segmenter_or_say_why_not(thermal):
 
 
 def test_the_gate_counts_a_lost_target_that_the_overlap_hides():
-    spec = ModelSpec((Recipe("image", 200, 200),), None, (), maps=(Map("out", "mask", 1, 200, 200),))
+    spec = ModelSpec((Recipe("image", 200, 200),), DenseOutput((Map("out", "mask", 1, 200, 200),)))
     ours = np.zeros((1, 200, 200), np.float32)
     ours[0, :100], ours[0, 150, 150] = 1, 1
 
@@ -84,7 +84,7 @@ def test_the_gate_counts_a_lost_target_that_the_overlap_hides():
 
 
 def test_a_rare_class_counts_as_much_as_a_common_one():
-    spec = ModelSpec((Recipe("image", 99, 99),), None, (), maps=(Map("out", "classes", 3, 99, 99, logits=True),))
+    spec = ModelSpec((Recipe("image", 99, 99),), DenseOutput((Map("out", "classes", 3, 99, 99, logits=True),)))
     theirs = np.zeros((3, 99, 99), np.float32)
     theirs[0] = 20
     ours = theirs.copy()

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from edgekit.bundle import ModelSpec, Recipe
+from edgekit.bundle import DetectionOutput, ModelSpec, Recipe
 from edgekit.compiler.int8 import fitting
 from edgekit.compiler.int8.frames import Frames
 from edgekit.compiler.int8.layers import find_layers
@@ -34,7 +34,9 @@ def network(body, decode=None, inputs=("x",), functions="", **constants):
     for node in model.graph.node:
         node.name = node.output[0]
     recipes = tuple(Recipe(name, SIDE, SIDE, "stretch") for name in inputs)
-    return Network(onnx.shape_inference.infer_shapes(model), ModelSpec(recipes, None, ("thing",)), decode)
+    return Network(
+        onnx.shape_inference.infer_shapes(model), ModelSpec(recipes, DetectionOutput(None, ("thing",))), decode
+    )
 
 
 def samples(count, inputs=1, first=0):

@@ -153,7 +153,7 @@ def test_the_same_input_gives_the_same_result_and_any_change_another(network, fr
     cv2.imwrite(str(copy / "3.png"), sample.scene(99).image)
     assert graph(folder=copy) != quantized.network.model
     recipes = (replace(network.spec.recipes[0], pad=100),)
-    assert graph(replace(network, spec=replace(network.spec, recipes=recipes))) != quantized.network.model
+    assert graph(replace(network, spec=network.spec.with_recipes(recipes))) != quantized.network.model
     retrained = onnx.load_from_string(network.model.SerializeToString())
     tensor = next(tensor for tensor in retrained.graph.initializer if len(tensor.dims) == 4)
     tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * np.float32(1.05), tensor.name))

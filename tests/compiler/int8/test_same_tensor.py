@@ -25,7 +25,7 @@ from tests.support.toys import locator, toy_bundle
 )
 def test_calibration_feeds_the_network_the_same_tensor_as_inference(recipe, tmp_path, monkeypatch):
     toy = locator()
-    network = replace(toy, spec=replace(toy.spec, recipes=(replace(toy.spec.recipes[0], **recipe),)))
+    network = replace(toy, spec=toy.spec.with_recipes((replace(toy.spec.recipes[0], **recipe),)))
     (folder := tmp_path / "frames").mkdir()
     for seed, size in enumerate([(160, 96), (97, 131), (288, 192)]):
         cv2.imwrite(str(folder / f"{seed}.png"), scene(seed, *size).image)

@@ -157,7 +157,7 @@ def test_unknown_classes_and_softmax_heads_are_refused():
         with pytest.raises(InputError, match="no class"):
             classes.class_ids(spec, wanted)
     with pytest.raises(InputError, match="classes= to the Detector"):
-        classes.class_ids(replace(spec, head=replace(spec.head, activation="softmax")), "a")
+        classes.class_ids(spec.with_head(replace(spec.head, activation="softmax")), "a")
 
 
 def boxes(*rows):

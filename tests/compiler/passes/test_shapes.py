@@ -62,7 +62,7 @@ def test_what_is_not_provable_is_refused_with_the_cause(body, cause):
 
 def test_a_model_that_stretches_has_no_padding_to_remove():
     source = detector()
-    spec = replace(source.spec, recipes=(replace(source.spec.recipes[0], fit="stretch"),))
+    spec = source.spec.with_recipes((replace(source.spec.recipes[0], fit="stretch"),))
     with pytest.raises(ModelError, match="stretches"):
         fit_frame(replace(source, spec=spec), (1000, 400))
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgekit.bundle import ModelSpec, Recipe
+from edgekit.bundle import DetectionOutput, ModelSpec, Recipe
 from edgekit.errors import InferenceError
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
@@ -66,7 +66,7 @@ def test_preprocessing_gives_the_cpu_paths_tensor(gpu, seed, color, half, mapped
 
 
 def assert_preprocessed_alike(gpu, recipe, frames, dtype, mapped):
-    spec, shape = ModelSpec((recipe,), None, (), batch=len(frames)), (len(frames), *recipe.shape)
+    spec, shape = ModelSpec((recipe,), DetectionOutput(None), batch=len(frames)), (len(frames), *recipe.shape)
     executor = FixedExecutor(gpu, spec, {"none": np.zeros((len(frames), 1), np.float32)}, dtype)
     nothing = np.zeros((0, 4)), np.zeros((0, 0))
     pipeline = CudaPipeline(gpu, lambda: executor, spec, CallOptions(), lambda outputs: nothing, mapped)
@@ -142,7 +142,7 @@ def test_no_limit_is_hidden(detect, max_det, count, truncated):
 def test_half_precision_duplicates_are_suppressed_in_a_late_class_and_image(detect):
     spec, outputs = listed([[500, 500, 600, 600], [500, 500, 600, 590]], [0.9, 0.8], 79, 80)
     outputs = {name: np.concatenate([tensor * 0] * 7 + [tensor]).astype(np.float16) for name, tensor in outputs.items()}
-    found = detect(ModelSpec(spec.recipes, spec.head, spec.names, batch=8), outputs, CallOptions())
+    found = detect(ModelSpec(spec.recipes, DetectionOutput(spec.head, spec.names), batch=8), outputs, CallOptions())
     assert [len(one) for one in found] == [0] * 7 + [1]
     assert found[7].xyxy.tolist() == [[500, 500, 600, 600]]
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgekit.bundle import Map, ModelSpec, Recipe
+from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe
 from edgekit.errors import InferenceError
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
@@ -36,7 +36,7 @@ def through_the_kernel(kind, spec, tensor, sizes):
 @pytest.mark.parametrize("kind", GPUS)
 @pytest.mark.parametrize(("one", "dtype"), list(zip(MAPS.values(), ("f2", "f4") * 3, strict=True)), ids=MAPS)
 def test_the_kernel_gives_what_numpy_gives(kind, one, dtype):
-    spec, sizes = ModelSpec((Recipe("image", 48, 32),), None, (), 2, maps=(one,)), [(37, 11), (9, 30)]
+    spec, sizes = ModelSpec((Recipe("image", 48, 32),), DenseOutput((one,)), batch=2), [(37, 11), (9, 30)]
     if kind == "real":
         sizes = [(1920, 1080), (301, 777)] if one.channels < 10 else [(301, 99), (9, 600)]
     shape = (one.height, one.width, one.channels) if one.channels_last else (one.channels, one.height, one.width)
@@ -54,7 +54,7 @@ def test_the_kernel_gives_what_numpy_gives(kind, one, dtype):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_values_that_are_not_numbers_raise(kind, poison):
     spec, tensor = (
-        ModelSpec((Recipe("image", 48, 32),), None, (), maps=(MAPS["classes"],)),
+        ModelSpec((Recipe("image", 48, 32),), DenseOutput((MAPS["classes"],))),
         np.zeros((1, 5, 16, 24), "f4"),
     )
     tensor[0, 3, 8, 8] = poison
@@ -78,7 +78,7 @@ def test_each_pixel_gets_the_value_at_its_own_place(width, height, stride, fit):
         replace(MAPS["values"], channels=2, height=32 // stride, width=48 // stride),
     )
     places = (np.indices((one.height, one.width)) + 0.5) * stride
-    (found,) = resize_maps(ModelSpec((recipe,), None, (), maps=(one,)), [{"out": places}], [(0, 0, width, height)])
+    (found,) = resize_maps(ModelSpec((recipe,), DenseOutput((one,))), [{"out": places}], [(0, 0, width, height)])
     placed = recipe.place(width, height)
     for along, start, length in ((found[0, :, 0], placed.top, placed.height), (found[1, 0], placed.left, placed.width)):
         centres = start + (np.arange(len(along)) + 0.5) * length / len(along)

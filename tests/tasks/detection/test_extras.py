@@ -63,7 +63,7 @@ def test_rotated_iou_equals_a_polygon_librarys(seed, case):
 @given(seeds, st.sampled_from([1, 3]), st.sampled_from(["letterbox", "letterbox-top-left", "stretch"]))
 def test_a_mask_is_the_whole_map_enlarged_and_then_cut_to_its_box(seed, scale, fit):
     spec, outputs = random_extras(np.random.default_rng(seed), "masks", reach=4, bias=-3)
-    spec, outputs = replace(spec, recipes=(replace(spec.recipes[0], fit=fit),)), first_image(outputs)
+    spec, outputs = spec.with_recipes((replace(spec.recipes[0], fit=fit),)), first_image(outputs)
     width, height, options = WIDTH * scale, 48 * scale, CallOptions(suppress=False)
     found = postprocess(outputs, spec, options, (width, height))
     candidates, cells = decode_with_cells(outputs, spec.head, options)
