@@ -42,13 +42,12 @@ def simplifier_in_process():
     import onnx
     import onnxsim
 
-    from edgekit import graphs
-    from edgekit.compiler import passes
+    from edgekit.compiler import legacy, passes
     from edgekit.compiler.network import Network
 
     def simplify(network):
-        model = onnxsim.simplify(onnx.load_from_string(network.model.SerializeToString()))[0]
-        return Network(graphs.finish(graphs.edit(model)), network.spec)
+        model = onnxsim.simplify(onnx.load_from_string(network.proto.SerializeToString()))[0]
+        return Network(legacy.finish(legacy.edit(model)), network.spec)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes, "simplify", simplify)

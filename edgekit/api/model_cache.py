@@ -72,7 +72,7 @@ def _convert_into_cache(model: StrPath, entry: _CacheEntry) -> Bundle:
 
     with needing_extras():
         from edgekit.compiler.importer.files import load
-        from edgekit.graphs import weight_files
+        from edgekit.compiler.legacy import weight_files
 
     load(entry.path)  # says what is wrong with the file
     try:

@@ -140,7 +140,7 @@ class DetectionOutput(Output):
 
     head: Head | None  # None: the application brings its own decode function
     names: tuple[str, ...] = ()
-    task: str = field(default="detect", init=False)
+    task: str = field(default="detect", kw_only=True)
 
     def __post_init__(self) -> None:
         if self.head and len(self.names) != self.head.classes:
@@ -157,7 +157,7 @@ class DenseOutput(Output):
 
     maps: tuple[Map, ...]
     names: tuple[str, ...] = ()
-    task: str = field(default="segment", init=False)
+    task: str = field(default="segment", kw_only=True)
 
     def check_fits(self, shapes: Shapes) -> None:
         for one in self.maps:
@@ -169,7 +169,7 @@ class DenseOutput(Output):
 class ImageOutput(DenseOutput):
     """One map, of the kind `image`."""
 
-    task: str = field(default="enhance", init=False)
+    task: str = field(default="enhance", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class TensorOutput(Output):
     """The network's own tensors, which edgekit does not interpret."""
 
     unbatched: bool = False  # the source's tensors have no batch axis, and the graph's have one more axis, of 1
-    task: str = field(default="tensor", init=False)
+    task: str = field(default="tensor", kw_only=True)
 
 
 OUTPUTS: dict[str, type[Output]] = {one.task: one for one in (DetectionOutput, DenseOutput, ImageOutput, TensorOutput)}

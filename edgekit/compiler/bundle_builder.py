@@ -54,7 +54,7 @@ class BundleBuilder:
             f"{name}.onnx", precision, gpu=gpu, cpu=cpu, weakly_typed=weakly_typed, needs_fp32=needs_fp32, ranges=ranges
         )
         earlier = len(self.graphs)
-        model = network.model
+        model = network.proto
 
         def store(graph: GraphVariant, variant: onnx.ModelProto) -> None:
             kept = (*fp32_tensors, *fusion.body_tensors(model, variant)) if weakly_typed else ()

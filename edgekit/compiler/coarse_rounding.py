@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.network import Network
 
 _FLOAT32_BITS = 23
@@ -15,7 +16,7 @@ _ROUNDED_INPUTS = {"Conv": 2, "ConvTranspose": 2, "Einsum": 2, "Gemm": 2, "MatMu
 
 def with_coarse_rounding(network: Network, mantissa_bits: int) -> Network:
     """Rounds the float operands of convolutions and matrix products, and activations that are about to be quantized."""
-    model, splitter = graphs.edit(network.model), np.float32(2 ** (_FLOAT32_BITS - mantissa_bits) + 1)
+    model, splitter = legacy.edit(network.proto), np.float32(2 ** (_FLOAT32_BITS - mantissa_bits) + 1)
     rounded: dict[ir.Value, ir.Value] = {}
     for node in list(model.graph):
         for index, value in enumerate(node.inputs[: _ROUNDED_INPUTS.get(node.op_type, 0)]):
@@ -23,7 +24,7 @@ def with_coarse_rounding(network: Network, mantissa_bits: int) -> Network:
                 if value not in rounded:
                     rounded[value] = _rounded(model.graph, value, splitter)
                 node.replace_input_with(index, rounded[value])
-    return replace(network, model=graphs.finish(model))
+    return replace(network, model=legacy.finish(model))
 
 
 def _is_exact(node: ir.Node, value: ir.Value) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Bundle, GraphVariant, ModelSpec, with_one_version
-from edgekit.compiler import analysers, diagnostics, fusion, passes
+from edgekit.compiler import analysers, diagnostics, fusion, legacy, passes
 from edgekit.compiler.fp16 import half_risks
 from edgekit.compiler.importer import files, read_source
 from edgekit.compiler.int8.prequantized import check_quantization
@@ -66,7 +66,7 @@ def inspect(
     del recognised
     passes.rewrite(rewriter, resizable, samples, settings)
     return replace(
-        _with_graph(found, rewriter.network.model, rewriter.network.spec.batch),
+        _with_graph(found, rewriter.network.proto, rewriter.network.spec.batch),
         spec=spec,
         fp16_risks=half_risks(rewriter.network, samples, progress=progress),
         notes=[*notes, *diagnostics.on_rewrites(rewriter)],
@@ -96,7 +96,7 @@ def _with_graph(found: Inspection, model: onnx.ModelProto, batch: int) -> Inspec
     return replace(
         found,
         blockers=find_blockers(model, found.jetpack),
-        multiply_adds=sum(map(_multiply_adds, graphs.edit(fusion.without_plugins(model)).graph)) // batch,
+        multiply_adds=sum(map(_multiply_adds, legacy.edit(fusion.without_plugins(model)).graph)) // batch,
         weights=sum(math.prod(tensor.dims) for tensor in model.graph.initializer),
         layers=fusion.layer_names(model),
     )

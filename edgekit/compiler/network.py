@@ -1,16 +1,18 @@
-"""What the compiler's stages hand to each other."""
+"""`Network`, which the compiler's stages hand to each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 
+from edgekit import graphs
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import ModelSpec
 from edgekit.compiler.memory import open_session, reclaim
-from edgekit.compiler.weights import weight_bytes
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.postprocess import DecodeFunction, postprocess
@@ -22,47 +24,68 @@ Samples = Sequence[Sample]
 
 @dataclass(frozen=True)
 class Network:
-    """A graph that ends at its raw head outputs, with what it means. A stage never changes one; it makes another."""
+    """A graph with the spec that says what its tensors mean. A stage never changes one; it makes another."""
 
-    model: onnx.ModelProto = field(repr=False)
+    model: ir.Model = field(repr=False)
     spec: ModelSpec
     decode: DecodeFunction | None = None  # the user's own, where a detector's spec has no head
+    optimize: bool = True  # False: ONNX Runtime runs it node by node, as it is written
+
+    # TRANSITIONAL: these two go once no code holds protobuf.
+    def __post_init__(self) -> None:
+        if isinstance(model := vars(self)["model"], onnx.ModelProto):
+            vars(self).update(proto=model, model=ir.from_proto(model))
+
+    @cached_property
+    def proto(self) -> onnx.ModelProto:
+        return ir.to_proto(self.model)
 
     @cached_property
     def session(self) -> Session:
-        return open_session(self.model.SerializeToString())
+        """The graph, loaded in ONNX Runtime."""
+        if "proto" in vars(self):  # TRANSITIONAL
+            return open_session(self.proto.SerializeToString(), optimize=self.optimize)
+        return open_session(graphs.serialize(self.model), optimize=self.optimize)
 
     def unload(self) -> None:
         """Free the session, which holds the weights once more and every activation. The next run loads it again."""
         if vars(self).pop("session", None):
-            reclaim(weight_bytes(self.model))
+            reclaim(graphs.weight_bytes(self.model))
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        """As the graph declares them, with -1 for a free axis."""
-        optional = {tensor.name for tensor in self.model.graph.initializer}
-        return {
-            value.name: tuple(size.dim_value or -1 for size in value.type.tensor_type.shape.dim)
-            for value in self.model.graph.input
-            if value.name not in optional
-        }
+        """Each input's shape as the graph declares it, with -1 for a free axis."""
+        inputs = (value for value in self.model.graph.inputs if not value.is_initializer())
+        return {str(value.name): tuple(size or -1 for size in graphs.sizes(value) or ()) for value in inputs}
 
     @property
     def fixed_batch(self) -> int | None:
-        """None if the batch axis is free."""
+        """The size of the batch axis, or None if it is free."""
         batch = next((shape[0] for shape in self.input_shapes.values() if shape), -1)
         return batch if batch > 0 else None
 
-    def run(self, images: Sample) -> Tensors:
-        """One sample's raw outputs, without a batch axis."""
-        batch = self.session.fixed_batch or 1
-        feed = {name: tensor.repeat(batch, axis=0) for name, tensor in feed_of(images, self.spec.inputs).items()}
-        # Copied, because an output keeps all of its session's working memory alive.
-        return {name: tensor[0].copy() for name, tensor in self.session.run(feed).items()}
+    def extract(self, outputs: Iterable[ir.Value | str], inputs: Iterable[ir.Value | str] | None = None) -> "Network":
+        """Return the part that computes `outputs` from `inputs`, by default the network's own."""
+        return replace(self, model=graphs.extract(self.model, outputs, inputs))
 
-    def detect(self, images: Sample, options: CallOptions) -> Detections:
-        height, width = images[0].shape[:2]
-        return postprocess(self.run(images), self.spec, options, (width, height), self.decode)
+    def feed(self, samples: Samples) -> Tensors:
+        """Preprocess samples into one batch. They are repeated where the graph's batch is fixed and larger."""
+        feeds = [feed_of(sample, self.spec.inputs) for sample in samples]
+        rows = range(self.fixed_batch or len(feeds))
+        return {name: np.concatenate([feeds[row % len(feeds)][name] for row in rows]) for name in feeds[0]}
+
+    def run_feed(self, feed: Tensors) -> Tensors:
+        """Run one batch. The outputs are copies, since ONNX Runtime's own keep all of a session's memory alive."""
+        return {name: tensor.copy() for name, tensor in self.session.run(feed).items()}
+
+    def run(self, sample: Sample) -> Tensors:
+        """Return one sample's raw outputs, without a batch axis."""
+        return {name: tensor[0] for name, tensor in self.run_feed(self.feed([sample])).items()}
+
+    def detect(self, sample: Sample, options: CallOptions) -> Detections:
+        """Return a detector's detections, in the pixels of the sample's first frame."""
+        height, width = sample[0].shape[:2]
+        return postprocess(self.run(sample), self.spec, options, (width, height), self.decode)
 
 
 @dataclass(frozen=True)

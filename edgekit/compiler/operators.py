@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 from edgekit.errors import InputError
 
 OLDEST_JETPACK = "6.1"
@@ -68,8 +68,8 @@ def tensorrt_of(jetpack: str) -> tuple[int, int]:
 
 def find_blockers(model: onnx.ModelProto, jetpack: str = OLDEST_JETPACK) -> list[Blocker]:
     """All of them, in branches, loops and functions too."""
-    version, opset = tensorrt_of(jetpack), graphs.opset_of(model)
-    graph = graphs.edit(fusion.without_plugins(model)).graph
+    version, opset = tensorrt_of(jetpack), legacy.opset_of(model)
+    graph = legacy.edit(fusion.without_plugins(model)).graph
     found = Counter((node.op_type, *why) for node in graph.all_nodes() if (why := _objection(node, version, opset)))
     return [Blocker(operator, count, cause, fix) for (operator, cause, fix), count in sorted(found.items())]
 

@@ -85,7 +85,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
         notes.append(diagnostics.on_classes(network.spec.names))
     if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
         notes += diagnostics.on_frame_size(network, resizable, calibration.sizes)
-    blockers = operators.find_blockers(network.model)
+    blockers = operators.find_blockers(network.proto)
     report = {
         "precision": precision,
         "checked": evidence.report,

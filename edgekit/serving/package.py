@@ -14,9 +14,9 @@ from edgekit.bundle import Bundle, GraphVariant, ModelSpec
 from edgekit.bundle.spec import RUNNERS
 from edgekit.bundle.writer import publishing, writing
 from edgekit.compare.selftest import SelfTest
+from edgekit.compiler.legacy import at_least_opset
 from edgekit.compiler.network import Network
 from edgekit.errors import BundleError, InputError, VerificationError
-from edgekit.graphs import at_least_opset
 from edgekit.runtime.preprocess import feed_of
 from edgekit.serving import configs
 from edgekit.serving.model import BOXES, CLASSES, INPUT, SCORES, self_contained

@@ -22,7 +22,7 @@ from tests.support.toys import locator, picture, toy_bundle
 def built_with(orin, version, **options):
     """Whether the network is strongly typed, and the builder's flags beside TF32."""
     orin.set(version=version)
-    assert build_plan(detector("y = Softmax(x)").model.SerializeToString(), **options)
+    assert build_plan(detector("y = Softmax(x)").proto.SerializeToString(), **options)
     build = orin.noted("build")[-1]
     return build["strongly_typed"], set(build["flags"]) - {"TF32"}
 

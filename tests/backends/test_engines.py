@@ -53,7 +53,7 @@ def test_build_writes_a_plain_plan_and_says_what_built_it(bundle):
 @needs_a_builder
 def test_a_free_batch_builds_and_reports_progress():
     steps = []
-    model = locator(batch=3, free_batch=True).model.SerializeToString()
+    model = locator(batch=3, free_batch=True).proto.SerializeToString()
     assert build_plan(model, 3, progress=lambda stage, done, total: steps.append(done / total))
     assert steps
     assert 0 <= min(steps) <= max(steps) <= 1
@@ -61,7 +61,7 @@ def test_a_free_batch_builds_and_reports_progress():
 
 @needs_a_builder
 def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path, caplog):
-    model = locator().model
+    model = locator().proto
     model.graph.node[0].op_type = "Unheard"
     broken = (GraphVariant("broken.onnx", "fp16", 0.0), model.SerializeToString())
     [summary] = build_engine(toy_bundle(tmp_path / "toy", extra_graphs=[broken]))

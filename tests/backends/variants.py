@@ -8,8 +8,8 @@ def toy_with(path, *precisions, network=None):
     """The same toy under each precision's name, before its FP32 graph `model.onnx`, which is named "locator"."""
     network, extra = network or locator(), []
     for precision in precisions:
-        model = type(network.model)()
-        model.CopyFrom(network.model)
+        model = type(network.proto)()
+        model.CopyFrom(network.proto)
         model.graph.name = precision
         extra.append((GraphVariant(f"{precision}.onnx", precision, 0.0), model.SerializeToString()))
     return toy_bundle(path, network, extra)

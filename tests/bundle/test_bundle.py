@@ -30,7 +30,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3, spec="another shape"), "format 3.*Upgrade edgekit"),
+        (lambda m: m.update(format_version=4, spec="another shape"), "format 4.*Upgrade edgekit"),
         (lambda m: m.pop("graphs"), "damaged.*graphs"),
         (lambda m: m["spec"]["inputs"][0].update(width=416), r"\(3, 64, 416\).*\(3, 64, 96\)"),
         (lambda m: m["spec"].update(batch=2), "batch is 2.*is 1"),

@@ -162,7 +162,7 @@ def test_a_models_own_limit_is_reported(labelled):
 
 def test_an_fp16_bundle_is_scored_with_real_rounding(toy, labelled):
     """Near 4096, FP16 has only multiples of 4. So the box (1, 1, 7, 7) becomes (0, 0, 8, 8), for an IoU of 0.56."""
-    model = locator().model
+    model = locator().proto
     next(node for node in model.graph.node if node.output == ["boxes"]).output[0] = "exact"
     steps = ["half_boxes = Cast<to=10>(exact)", "far = Add(half_boxes, offset)", "near = Sub(far, offset)"]
     model.graph.node.extend(map(onnx.parser.parse_node, [*steps, "boxes = Cast<to=1>(near)"]))

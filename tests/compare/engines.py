@@ -46,13 +46,13 @@ def network_of(bundle, precision, weakly_typed=False):
 def right_engine(bundle, kind):
     """The precision of the variant that it stands for, and its graph."""
     if kind == "TF32":
-        return "fp32", with_tf32(network_of(bundle, "fp32").model)
+        return "fp32", with_tf32(network_of(bundle, "fp32").proto)
     if kind == "FP16 accumulation":
-        return "fp16", with_half_accumulation(with_half_rounding(network_of(bundle, "fp16")).model)
+        return "fp16", with_half_accumulation(with_half_rounding(network_of(bundle, "fp16")).proto)
     quantized = network_of(bundle, "int8", weakly_typed=True)
     if kind == "Q/DQ in FP16":
-        return "int8", with_half_rounding(to_half(quantized, [])).model
-    return "int8", {"Q/DQ in FP32": quantized.model, "Q/DQ in TF32": with_tf32(quantized.model)}[kind]
+        return "int8", with_half_rounding(to_half(quantized, [])).proto
+    return "int8", {"Q/DQ in FP32": quantized.proto, "Q/DQ in TF32": with_tf32(quantized.proto)}[kind]
 
 
 def verdict_on(bundle, precision=None, model=None, on_input=None, on_outputs=None):

@@ -62,7 +62,7 @@ def test_a_faulty_engine_fails(int8_sample, precision, fault):
 
 
 def test_an_int8_engine_does_not_pass_for_a_float_one(int8_sample):
-    assert not verdict_on(int8_sample, "fp16", network_of(int8_sample, "int8", weakly_typed=True).model)["passed"]
+    assert not verdict_on(int8_sample, "fp16", network_of(int8_sample, "int8", weakly_typed=True).proto)["passed"]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import edgekit
-from edgekit import graphs, sample
+from edgekit import sample
 from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler import legacy
 from edgekit.compiler.calibration import load_calibration, loading
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16.ranges import measure_peaks
@@ -47,16 +48,16 @@ def test_weights_are_taken_out_and_put_back_whole(model):
 
 
 def test_raising_the_opset_keeps_the_weights(model):
-    raised = graphs.at_least_opset(model, 19)
-    assert graphs.opset_of(raised) == 19
+    raised = legacy.at_least_opset(model, 19)
+    assert legacy.opset_of(raised) == 19
     np.testing.assert_array_equal(output_of(raised), output_of(model))
 
 
 def test_renaming_a_shared_weight_leaves_the_source_alone(model):
-    before, edited = model.SerializeToString(), graphs.edit(model)
+    before, edited = model.SerializeToString(), legacy.edit(model)
     for value in list(edited.graph.initializers.values()):
         value.name += "_renamed"
-    finished = graphs.finish(edited)
+    finished = legacy.finish(edited)
     onnx.checker.check_model(finished)
     assert model.SerializeToString() == before
     np.testing.assert_array_equal(output_of(finished), output_of(model))

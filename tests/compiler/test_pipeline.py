@@ -100,7 +100,7 @@ def test_the_users_frames_stay_out_of_the_bundle(sample_bundle):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_wrong_a_raising_and_a_crashing_rewrite_are_dropped(batch, sample_bundle, monkeypatch, tmp_path):
     def wrong(network):
-        model = onnx.load_from_string(network.model.SerializeToString())
+        model = onnx.load_from_string(network.proto.SerializeToString())
         next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "HardSigmoid"
         return replace(network, model=model)
 

@@ -10,8 +10,8 @@ import edgekit
 from edgekit import layers, sample
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler import fusion
+from edgekit.compiler.legacy import opset_of
 from edgekit.evaluation import evaluate, match_classes, read_coco
-from edgekit.graphs import opset_of
 from tests.layers import builds
 from tests.layers.cases import Case
 from tests.layers.driver import run_on_cpu

@@ -101,7 +101,7 @@ def test_a_deepstream_configuration_follows_the_recipe_and_its_model_builds(bund
 def test_names_stay_one_to_a_line_and_no_folder_is_replaced(tmp_path):
     network = locator()
     toy = toy_bundle(
-        tmp_path / "toy", Network(network.model, network.spec.with_head(network.spec.head, ("a;b", "", "c\n[d]")))
+        tmp_path / "toy", Network(network.proto, network.spec.with_head(network.spec.head, ("a;b", "", "c\n[d]")))
     )
     assert run_cli("package", toy.path, "--for", "deepstream", "-o", tmp_path / "out").code == 0
     assert (tmp_path / "out/labels.txt").read_text() == "a,b\n1\nc [d]\n"

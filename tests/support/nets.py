@@ -72,12 +72,12 @@ def altered_sample(path, nodes, opset=None, **constants):
 
 
 def op_types(network):
-    return [node.op_type for node in network.model.graph.node]
+    return [node.op_type for node in network.proto.graph.node]
 
 
 def assert_exact(before, after):
     assert after is not before
-    onnx.checker.check_model(after.model, full_check=True)
+    onnx.checker.check_model(after.proto, full_check=True)
     check_same(Results.of(before, FRAMES), Results.of(after, FRAMES))
 
 

@@ -47,7 +47,7 @@ def saved(model, path):
 def bundle_of(network, path):
     self_test = SelfTestBuilder.for_network(network)
     self_test.add(["model.onnx"], "float", network)
-    files = {"model.onnx": network.model.SerializeToString(), SELF_TEST_FILE: self_test.build().to_bytes()}
+    files = {"model.onnx": network.proto.SerializeToString(), SELF_TEST_FILE: self_test.build().to_bytes()}
     with publishing(path) as draft:
         write_bundle(
             draft, Manifest(network.spec, (GraphVariant("model.onnx", "fp32", 0.0, cpu=True),), "0" * 64), files

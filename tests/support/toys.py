@@ -80,7 +80,7 @@ def toy_bundle(path, network=None, extra_graphs=()):
     """`extra_graphs` are pairs of a Graph and its bytes, which a GPU tries first."""
     network = network or locator()
     self_test = SelfTestBuilder(network.spec, SELF_TEST_FRAMES)
-    files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.model.SerializeToString()}
+    files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.proto.SerializeToString()}
     self_test.add(list(files), "float", network)
     files[SELF_TEST_FILE] = self_test.build().to_bytes()
     graphs = (*(graph for graph, _ in extra_graphs), GraphVariant("model.onnx", "fp32", cpu=True))

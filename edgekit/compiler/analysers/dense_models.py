@@ -69,7 +69,7 @@ def describe_maps(source: SourceModel, samples: Samples, settings: ConvertOption
         notes += [note] if note and classes > 1 else []
     batch = source.batch or 1
     network = Network(
-        network.model,
+        network.proto,
         ModelSpec(
             recipes,
             (ImageOutput if settings.task == "enhance" else DenseOutput)(tuple(maps), names),

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from edgekit import graphs
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 from edgekit.compiler.fp16.ranges import measure_peaks
 from edgekit.compiler.fp16.retyping import retype
 from edgekit.compiler.fp16.risks import find_risks
@@ -27,10 +26,10 @@ def to_half_explained(
 
     With `cautious`, or with no samples, norms, softmaxes and large reductions stay whatever their ranges.
     """
-    if any(node.op_type == "DequantizeLinear" for node in network.model.graph.node):
-        network = replace(network, model=fusion.attach_bodies(graphs.at_least_opset(network.model, _HALF_QDQ_OPSET)))
+    if any(node.op_type == "DequantizeLinear" for node in network.proto.graph.node):
+        network = replace(network, model=fusion.attach_bodies(legacy.at_least_opset(network.proto, _HALF_QDQ_OPSET)))
     risks = half_risks(network, samples, cautious=cautious, progress=progress)
-    return replace(network, model=retype(network.model, risks)), risks
+    return replace(network, model=retype(network.proto, risks)), risks
 
 
 def half_risks(

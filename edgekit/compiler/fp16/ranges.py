@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.synthetic import generated_for
@@ -16,7 +16,7 @@ _MOST_SAMPLES = 24
 
 def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dict[str, float]:
     """The largest magnitude of every FP32 tensor that depends on the input, on the samples and on generated frames."""
-    model = graphs.edit(network.model)
+    model = legacy.edit(network.proto)
     graph = model.graph
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     graph.outputs.clear()
@@ -24,7 +24,7 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
     names = [str(value.name) for value in graph.outputs]
     if not names:
         return {}
-    session = open_session(_with_extremes(graphs.finish(model)).SerializeToString())
+    session = open_session(_with_extremes(legacy.finish(model)).SerializeToString())
 
     inputs = len(network.spec.recipes)
     covered_and_dazzled = [[np.full((64, 64, 3), level, np.uint8)] * inputs for level in (0, 255)]

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -31,8 +31,8 @@ def _always_fp32(node: ir.Node) -> Container[int]:
 
 def retype(source: onnx.ModelProto, kept: Container[str]) -> onnx.ModelProto:
     """Every node in FP16 but those whose first output is in `kept`, and those that have no FP16 form."""
-    model = graphs.edit(source)
-    graph, opset = model.graph, graphs.opset_of(source)
+    model = legacy.edit(source)
+    graph, opset = model.graph, legacy.opset_of(source)
     halved = dict.fromkeys(node for node in graph if node.outputs[0].name not in kept and _has_half_form(node, opset))
     for node in halved:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
@@ -60,7 +60,7 @@ def retype(source: onnx.ModelProto, kept: Container[str]) -> onnx.ModelProto:
             if read not in converted:
                 converted[read] = _convert(graph, read, dtype)
             node.replace_input_with(index, converted[read])
-    return graphs.finish(model)
+    return legacy.finish(model)
 
 
 def _convert(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> ir.Value:

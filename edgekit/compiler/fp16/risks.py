@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.fp16.retyping import float_inputs
 from edgekit.compiler.network import Network
 
@@ -30,7 +31,7 @@ _QDQ = {"QuantizeLinear", "DequantizeLinear"}
 
 
 def find_risks(network: Network, peaks: Mapping[str, float], cautious: bool) -> dict[str, str]:
-    graph = graphs.edit(network.model).graph
+    graph = legacy.edit(network.proto).graph
     risks: dict[ir.Node, str] = {}
     for node in graph:
         if risk := _range_risk(node, peaks) or _follows_risk(node, risks) or (cautious and _unmeasured_risk(node)):

@@ -1,26 +1,17 @@
 """Running an FP16 graph as a GPU would. ONNX Runtime's CPU provider computes it in FP32, which hides overflow."""
 
-from functools import cached_property
-
 import numpy as np
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler import legacy
 from edgekit.compiler.fp16.retyping import FLOAT, HALF
-from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network
-
-
-class _Unoptimized(Network):
-    @cached_property
-    def session(self) -> Session:
-        return open_session(self.model.SerializeToString(), optimize=False)
 
 
 def with_half_rounding(network: Network) -> Network:
     """An FP32 copy that casts every FP16 tensor to half and back."""
-    model = graphs.edit(network.model)
+    model = legacy.edit(network.proto)
     graph = model.graph
     for value in graph.initializers.values():
         if value.dtype == HALF and (array := graphs.constant(value)) is not None:
@@ -38,4 +29,4 @@ def with_half_rounding(network: Network) -> Network:
             else:
                 graphs.replace_value(value, rounded)
             graphs.producer(half).replace_input_with(0, value)
-    return _Unoptimized(graphs.finish(model), network.spec, network.decode)
+    return Network(legacy.finish(model), network.spec, network.decode, optimize=False)

@@ -69,7 +69,7 @@ class Half:
 
 def checked_half(source: Network, evidence: ValidationSet, progress: Progress) -> Half:
     """Measured ranges decide what stays in FP32 only if they come from frames with objects, and pass the check."""
-    quantized = any(node.op_type == "DequantizeLinear" for node in source.model.graph.node)
+    quantized = any(node.op_type == "DequantizeLinear" for node in source.proto.graph.node)
     largest_error, least_agreement = _INT8_LIMITS if quantized else _FLOAT_LIMITS
     if quantized and evidence.detections:
         # Far below the threshold, two correct INT8 runs of YOLO26 differ by half the spread. Detections decide.

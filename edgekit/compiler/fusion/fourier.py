@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.fusion.probe import Probe, attributes_of
 from edgekit.compiler.fusion.proposals import Proposal, call, shaped
 from edgekit.layers.functions import INVERSE_REAL_FFT2, REAL_FFT2, Builder
@@ -72,7 +72,7 @@ def lower_dft(probe: Probe, node: onnx.NodeProto) -> Iterator[Proposal]:
     given, signal, result = attributes_of(node), probe[node.input[0]], probe[node.output[0]]
     length, axis = (probe[name].item() if name else None for name in [*node.input, "", ""][1:3])
     if axis is None:
-        axis = given.get("axis", 1 if graphs.opset_of(probe.model) < 20 else -2)
+        axis = given.get("axis", 1 if legacy.opset_of(probe.model) < 20 else -2)
     axis %= signal.ndim
     size, parts = signal.shape[axis], signal.shape[-1]
 

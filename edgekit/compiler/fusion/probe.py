@@ -8,8 +8,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler import legacy
 from edgekit.compiler.importer.structure import needed
 from edgekit.layers.functions import LAYERS, attach
 
@@ -41,7 +41,7 @@ class Probe:
         ]
         shapes = [node.output[0] for node in self.nodes if node.op_type in SHAPE_READERS]
         session = Session(
-            graphs.with_outputs(model, [*self.ancestors(*ends), *shapes]).SerializeToString(), optimize=False
+            legacy.with_outputs(model, [*self.ancestors(*ends), *shapes]).SerializeToString(), optimize=False
         )
         batches = [session.fixed_batch] if session.fixed_batch else _FREE_BATCHES
         random = np.random.default_rng(0)

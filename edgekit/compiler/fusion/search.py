@@ -4,7 +4,7 @@ import copy
 
 import onnx
 
-from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.fusion import fourier, sampling
 from edgekit.compiler.fusion.probe import ANCHORS, Probe
 from edgekit.compiler.fusion.proposals import try_to_apply
@@ -29,7 +29,7 @@ def fuse(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """
     if not any(node.op_type in ANCHORS for node in model.graph.node):
         return model, []
-    fused = graphs.finish(graphs.edit(model))
+    fused = legacy.finish(legacy.edit(model))
     probe = Probe(fused)
     found: list[str] = []
     for finder in _FINDERS:
@@ -44,4 +44,4 @@ def fuse(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     del fused.graph.node[:]
     fused.graph.node.extend(nodes)
     attach(fused, LAYERS.values())
-    return graphs.finish(graphs.edit(fused)), found
+    return legacy.finish(legacy.edit(fused)), found

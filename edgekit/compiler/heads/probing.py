@@ -11,12 +11,12 @@ from edgekit.compiler.heads.tail import Tail
 from edgekit.compiler.importer import SourceModel
 from edgekit.compiler.importer.inputs import at_size
 from edgekit.compiler.importer.structure import nested
+from edgekit.compiler.legacy import opset_of, with_outputs
 from edgekit.compiler.memory import open_session
 from edgekit.compiler.preprocessing.trials import batch_of
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.compiler.weights import put_back, weights_of
 from edgekit.errors import InferenceError, ModelError
-from edgekit.graphs import opset_of, with_outputs
 
 _WIDEST_KERNEL_PADDING = 4
 

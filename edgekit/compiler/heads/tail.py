@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 from edgekit.backends.executor import Tensors
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.importer.structure import needed, nested, reads, subgraphs, with_graph
+from edgekit.compiler.legacy import with_outputs
 from edgekit.compiler.memory import open_session
-from edgekit.graphs import with_outputs
 
 _QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 _KEEPING = _QUANTIZING | {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}

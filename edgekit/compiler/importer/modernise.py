@@ -6,9 +6,9 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
 from edgekit.compiler.importer.structure import needed, nested, subgraphs, with_graph
+from edgekit.compiler.legacy import at_least_opset, opset_of
 from edgekit.compiler.weights import put_back, weights_of, without_weights
 from edgekit.errors import ModelError
-from edgekit.graphs import at_least_opset, opset_of
 
 OPSET = 17
 

@@ -58,7 +58,7 @@ def implicit_int8(network: Network, samples: Samples, max_drop: float, conf: flo
     checks = [gate.check_drop(agreement.drop, max_drop), *gate.check_detections(agreement, conf, max_drop)]
     if failed := [str(check) for check in checks if not check.passed]:
         raise VerificationError("; ".join(failed))
-    return Implicit(replace(network, model=tidied(network.model)), ranges, simulated, agreement.drop)
+    return Implicit(replace(network, model=tidied(network.proto)), ranges, simulated, agreement.drop)
 
 
 def _sharing(topology: Topology, tensors: list[str]) -> list[list[str]]:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.errors import ModelError
 
 _INTEGER_OPS = ("ConvInteger", "MatMulInteger", "DynamicQuantize", "QLinear", "QGemm", "QAttention", "MatMulNBits")
@@ -21,7 +22,7 @@ def check_quantization(model: onnx.ModelProto) -> bool:
         raise _refusal(f"it uses the integer operators {', '.join(integer)}")
     if op_types.isdisjoint(_QDQ):
         return False
-    for node in graphs.edit(model).graph:
+    for node in legacy.edit(model).graph:
         if node.op_type in _QDQ and not _is_bias(node):
             _check_node(node)
     return True
@@ -29,7 +30,7 @@ def check_quantization(model: onnx.ModelProto) -> bool:
 
 def for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same numbers, with INT32 biases as floats and every axis written out: TensorRT's default is not ONNX's."""
-    editable = graphs.edit(graphs.at_least_opset(model, 13))
+    editable = legacy.edit(legacy.at_least_opset(model, 13))
     for node in list(editable.graph):
         if _is_bias(node):
             steps, scales, zero = (_constant(node, index) for index in range(3))
@@ -39,7 +40,7 @@ def for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
             node.outputs[0].replace_all_uses_with(graphs.add_constant(editable.graph, f"{node.name}/float", bias))
         elif node.op_type in _QDQ:
             node.attributes["axis"] = ir.AttrInt64("axis", _axis(node) if _per_channel(node) else 0)
-    return graphs.finish(editable)
+    return legacy.finish(editable)
 
 
 def _check_node(node: ir.Node) -> None:

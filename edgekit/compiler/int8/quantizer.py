@@ -45,9 +45,9 @@ def quantize(
 
     For a network that is no detector, `deviation` says what a point is.
     """
-    if prequantized.check_quantization(network.model):
+    if prequantized.check_quantization(network.proto):
         rows = [("INT8", "the model's own Q/DQ scales, unchanged")]
-        kept = replace(network, model=prequantized.for_tensorrt(network.model))
+        kept = replace(network, model=prequantized.for_tensorrt(network.proto))
         return Quantized(kept, {"scales": "the model's own"}, render(rows, []), rows, [])
 
     topology = Topology(network)

@@ -11,10 +11,10 @@ from onnx import NodeProto, helper, numpy_helper
 
 from edgekit.backends.executor import Tensors
 from edgekit.backends.onnx_runtime import Session
+from edgekit.compiler.legacy import at_least_opset, edit, finish
 from edgekit.compiler.memory import open_session
 from edgekit.compiler.network import Network
 from edgekit.compiler.weights import without_weights
-from edgekit.graphs import at_least_opset, edit, finish
 from edgekit.runtime.preprocess import blank_feed
 
 _PER_CHANNEL_OPSET = 13
@@ -27,7 +27,7 @@ class Topology:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        model = tidied(network.model)
+        model = tidied(network.proto)
         self.constants: Arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         self._outline = without_weights(model)  # a node would keep all of its model's memory alive
         del model

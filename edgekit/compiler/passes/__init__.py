@@ -29,7 +29,7 @@ FRAMES_CHECKED = 3
 
 
 def fuse_layers(network: Network) -> Network:
-    model, found = fusion.fuse(network.model)
+    model, found = fusion.fuse(network.proto)
     return replace(network, model=model) if found else network
 
 

@@ -19,7 +19,7 @@ def fix_batch(network: Network) -> Network:
     if network.fixed_batch:
         return network
     model = onnx.ModelProto()
-    model.CopyFrom(network.model)
+    model.CopyFrom(network.proto)
     del model.graph.value_info[:]
     for tensor in (*model.graph.input, *model.graph.output):
         for axis in tensor.type.tensor_type.shape.dim[:1]:
@@ -29,7 +29,7 @@ def fix_batch(network: Network) -> Network:
 
 def free_batch(network: Network, batch: int) -> Network:
     """Takes any number of images up to `batch`."""
-    model = network.model
+    model = network.proto
     if fixed := network.fixed_batch:
         shapes = {recipe.input: (fixed * _TRACED_BATCH, *recipe.shape) for recipe in network.spec.inputs}
         model = with_input_shapes(model, shapes, free_batch=True)

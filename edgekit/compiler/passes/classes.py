@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from edgekit import arguments, graphs
 from edgekit.bundle import Head, ModelSpec, Span
+from edgekit.compiler import legacy
 from edgekit.compiler.network import Network
 from edgekit.compiler.passes.layers import Convolution
 from edgekit.compiler.verify import Results
@@ -34,7 +35,7 @@ def keep_classes(network: Network, ids: Sequence[int]) -> Network:
     """The classes that stay are numbered from 0."""
     head = network.spec.head
     assert head is not None
-    model = graphs.edit(network.model)
+    model = legacy.edit(network.proto)
     kept = _channels_read(head, ids)
     spans = {level.scores.output: level.scores for level in head.levels}
     for output in list(model.graph.outputs):
@@ -50,7 +51,7 @@ def keep_classes(network: Network, ids: Sequence[int]) -> Network:
     )
     names = tuple(network.spec.names[index] for index in ids)
     spec = network.spec.with_head(replace(head, classes=len(ids), levels=levels), names)
-    return replace(network, model=graphs.finish(model), spec=spec)
+    return replace(network, model=legacy.finish(model), spec=spec)
 
 
 @np.errstate(over="ignore")

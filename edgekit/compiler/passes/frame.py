@@ -54,7 +54,7 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
         raise ModelError("its inputs differ in size")
     recipes = tuple(replace(recipe, width=width, height=height) for recipe in spec.recipes)
     shapes = {recipe.input: (network.fixed_batch or 1, *recipe.shape) for recipe in recipes}
-    model = with_input_shapes(network.model, shapes, free_batch=False)
+    model = with_input_shapes(network.proto, shapes, free_batch=False)
     head = _resized_head(spec.head, old, recipes[0])
     return replace(network, model=model, spec=replace(spec.with_recipes(recipes).with_head(head), frame=frame))
 

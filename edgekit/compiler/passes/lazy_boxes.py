@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Head, Level
+from edgekit.compiler import legacy
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.passes.layers import POINTWISE
 from edgekit.compiler.verify import Results, check_same
@@ -39,7 +40,7 @@ def compute_boxes_lazily(network: Network) -> Network:
     head = network.spec.head
     if head is None or head.activation == "softmax" or network.decode:
         return network
-    model = graphs.edit(network.model)
+    model = legacy.edit(network.proto)
     graph = model.graph
     outputs = {str(value.name): value for value in graph.outputs}
     shapes = {name: (graphs.sizes(value) or ())[1:] for name, value in outputs.items()}
@@ -52,7 +53,7 @@ def compute_boxes_lazily(network: Network) -> Network:
     if not threshold.uses():
         return network
     graph.inputs.append(threshold)
-    return replace(network, model=graphs.finish(model))
+    return replace(network, model=legacy.finish(model))
 
 
 def check_lazy(before: Results, after: Results, samples: Samples) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from edgekit import graphs
 from edgekit.bundle import Recipe
+from edgekit.compiler import legacy
 from edgekit.compiler.network import Network
 from edgekit.compiler.passes.layers import Convolution
 
@@ -17,15 +18,15 @@ _HALF_ROUNDING = 2.0**-11
 
 def fold_normalisation(network: Network) -> Network:
     """A graph's own leading arithmetic goes into the recipe, and the recipe's into the first Conv, where exact."""
-    model = graphs.edit(network.model)
+    model = legacy.edit(network.proto)
     inputs = {value.name: value for value in model.graph.inputs}
     recipes = tuple(
         _fold_into_conv(inputs[recipe.input], _absorb_arithmetic(inputs[recipe.input], recipe))
         for recipe in network.spec.recipes
     )
-    if recipes == network.spec.recipes and len(model.graph) == len(network.model.graph.node):
+    if recipes == network.spec.recipes and len(model.graph) == len(network.proto.graph.node):
         return network
-    return replace(network, model=graphs.finish(model), spec=network.spec.with_recipes(recipes))
+    return replace(network, model=legacy.finish(model), spec=network.spec.with_recipes(recipes))
 
 
 def _absorb_arithmetic(image: ir.Value, recipe: Recipe) -> Recipe:

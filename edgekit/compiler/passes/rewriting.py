@@ -6,7 +6,7 @@ from functools import wraps
 
 import onnx_ir as ir
 
-from edgekit import graphs
+from edgekit.compiler import legacy
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.verify import Results, check_same
 from edgekit.progress import Progress, tracked
@@ -22,9 +22,9 @@ def node_rewrite(rewrite: Callable[[ir.Node], bool]) -> Pass:
 
     @wraps(rewrite)
     def run(network: Network) -> Network:
-        model = graphs.edit(network.model)
+        model = legacy.edit(network.proto)
         changes = [rewrite(node) for node in list(model.graph)]
-        return replace(network, model=graphs.finish(model)) if any(changes) else network
+        return replace(network, model=legacy.finish(model)) if any(changes) else network
 
     return run
 

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 from edgekit.compiler.passes.layers import POINTWISE, slices_of
 from edgekit.errors import ModelError
 
@@ -42,7 +42,7 @@ class _Factor(NamedTuple):
 
 def with_input_shapes(source: onnx.ModelProto, inputs: Mapping[str, Shape], *, free_batch: bool) -> onnx.ModelProto:
     """With `free_batch`, only the batch differs in `inputs`, and the result takes any. The caller must test that."""
-    model = graphs.edit(source)
+    model = legacy.edit(source)
     graph = model.graph
     new = {value: inputs[str(value.name)] for value in graph.inputs}
     merged: dict[tuple[int, int], set[tuple[_Factor, ...]]] = {}
@@ -59,11 +59,11 @@ def with_input_shapes(source: onnx.ModelProto, inputs: Mapping[str, Shape], *, f
             _resize_by_scale(node)
         elif node.op_type == "Slice":
             _slice_to_the_end(node, new)
-        new |= _inferred(node, new, graphs.opset_of(source))
+        new |= _inferred(node, new, legacy.opset_of(source))
     for value in (*graph.inputs, *graph.outputs):
         shape = new.get(value) or _old(value)
         value.shape = ir.Shape(("batch", *shape[1:]) if free_batch else shape)
-    return graphs.finish(model)
+    return legacy.finish(model)
 
 
 def _stop(node: ir.Node, cause: str) -> ModelError:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import onnx
 
-from edgekit import graphs
 from edgekit.bundle.writer import removed_afterwards
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.spool import storing
@@ -35,8 +34,8 @@ def simplify(network: Network) -> Network:
         path = folder / "model.onnx"
         with storing():
             folder.mkdir(mode=0o700)
-            onnx.save(network.model, path)
-        reclaim(weight_bytes(network.model))
+            onnx.save(network.proto, path)
+        reclaim(weight_bytes(network.proto))
         command = [sys.executable, "-c", _CHILD, str(path)]
         environment = child_environment() | {"TMPDIR": str(folder)}
         child = subprocess.run(
@@ -46,4 +45,4 @@ def simplify(network: Network) -> Network:
             raise ModelError(f"onnxsim crashed ({signal.strsignal(-child.returncode)})")
         if child.returncode:
             raise ModelError(f"onnxsim failed: {child.stderr.strip().rpartition(chr(10))[2]}")
-        return replace(network, model=graphs.finish(graphs.edit(fusion.attach_bodies(onnx.load(path)))))
+        return replace(network, model=legacy.finish(legacy.edit(fusion.attach_bodies(onnx.load(path)))))

@@ -11,7 +11,7 @@ import onnx.inliner
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import fusion
+from edgekit.compiler import fusion, legacy
 from edgekit.compiler.importer.structure import nested
 from edgekit.compiler.network import Network
 from edgekit.compiler.operators import is_too_new
@@ -59,14 +59,14 @@ def _everywhere(op_types: str, rewrite: Rewrite) -> Pass:
     wanted = set(op_types.split())
 
     def run(network: Network) -> Network:
-        bodies = (node for function in network.model.functions for node in function.node)
-        if not any(node.op_type in wanted for node in nested([*network.model.graph.node, *bodies])):
+        bodies = (node for function in network.proto.functions for node in function.node)
+        if not any(node.op_type in wanted for node in nested([*network.proto.graph.node, *bodies])):
             return network
-        model, opset = graphs.edit(network.model), graphs.opset_of(network.model)
+        model, opset = legacy.edit(network.proto), legacy.opset_of(network.proto)
         scopes = model.graph, *(function.graph for function in model.functions.values())
         nodes = [node for graph in scopes for node in graph.all_nodes() if node.op_type in wanted and not node.domain]
         changes = [rewrite(node, opset) for node in nodes]
-        return replace(network, model=graphs.finish(model)) if any(changes) else network
+        return replace(network, model=legacy.finish(model)) if any(changes) else network
 
     return run
 
@@ -83,21 +83,21 @@ def _operands(node: ir.Node) -> list[ir.Value]:
 
 def inline_functions(network: Network) -> Network:
     """Before 10.8, a function's input that is named like a tensor outside it reads that tensor."""
-    if all(fusion.defines_layer(network.model, function) for function in network.model.functions):
+    if all(fusion.defines_layer(network.proto, function) for function in network.proto.functions):
         return network
-    return replace(network, model=fusion.with_layers(network.model))
+    return replace(network, model=fusion.with_layers(network.proto))
 
 
 def expand_operators(network: Network) -> Network:
     """An operator that TensorRT lacks becomes the older ones by which ONNX defines it."""
-    opset = graphs.opset_of(network.model)
+    opset = legacy.opset_of(network.proto)
     # The simplifier would put an RMSNormalization together again, so that has a rewrite of its own.
-    used = {node.op_type for node in nested(network.model.graph.node) if not node.domain} - {"RMSNormalization"}
+    used = {node.op_type for node in nested(network.proto.graph.node) if not node.domain} - {"RMSNormalization"}
     lacking = (one for one in sorted(used) if one in _DEFINED_BY_OTHERS or is_too_new(one, opset))
     defined = [("", op_type) for op_type in lacking if _has_definition(onnx.defs.get_schema(op_type, opset))]
     if not defined:
         return network
-    typed = onnx.shape_inference.infer_shapes(network.model)
+    typed = onnx.shape_inference.infer_shapes(network.proto)
     typed.graph.value_info.extend(  # the inliner does not look at an initializer's own type
         onnx.helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in typed.graph.initializer
     )

@@ -36,7 +36,7 @@ def normed(body, gain, epsilon=10.0):
 
 
 def error_in_half(source, typed, frames=FRAMES):
-    onnx.checker.check_model(typed.model, full_check=True)
+    onnx.checker.check_model(typed.proto, full_check=True)
     rounded = with_half_rounding(typed)
     return output_error(source.spec, [source.run(one) for one in frames], [rounded.run(one) for one in frames])
 
@@ -48,15 +48,15 @@ def types(values):
 def test_a_safe_network_takes_and_gives_half_with_no_cast():
     source = detector()
     typed = to_half(source, FRAMES)
-    assert types([*typed.model.graph.input, *typed.model.graph.output]) == [np.float16] * 3
-    assert len(typed.model.graph.node) == len(source.model.graph.node)
+    assert types([*typed.proto.graph.input, *typed.proto.graph.output]) == [np.float16] * 3
+    assert len(typed.proto.graph.node) == len(source.proto.graph.node)
     assert 0 < error_in_half(source, typed) < 0.005
 
 
 @pytest.mark.parametrize("body", [SPLIT_LAYER_NORM, CHANNEL_NORM], ids=["split LayerNorm", "norm over channels"])
 def test_a_norm_is_protected_by_its_measured_range(body):
     source = normed(body, 600)
-    assert error_in_half(source, replace(source, model=retype(source.model, ()))) > 0.1
+    assert error_in_half(source, replace(source, model=retype(source.proto, ()))) > 0.1
     typed, risks = to_half_explained(source, FRAMES)
     assert risks["square"].startswith("reaches")
     assert "x" not in risks
@@ -85,7 +85,7 @@ def test_boxes_that_the_graph_decodes_stay_in_fp32():
     source = locator(width=3001, height=8)
     frame = [picture(3001, 8, red=(2501, 2, 2999, 6))]
     typed = to_half(source, [frame])
-    assert types(typed.model.graph.output)[0] == np.float32
+    assert types(typed.proto.graph.output)[0] == np.float32
     assert with_half_rounding(typed).run(frame)["boxes"][0].tolist() == [2501, 2, 2999, 6]
 
 
@@ -110,8 +110,8 @@ def test_a_scale_too_small_for_half_does_not_become_zero():
         y = Conv(dq, w)"""
     source = detector(body, step=0.02, zero=np.int8(0), steps=steps, scales=scales)
     typed = to_half(source, FRAMES)
-    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in typed.model.graph.initializer}
-    node = next(node for node in typed.model.graph.node if node.output[0] == "w")
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in typed.proto.graph.initializer}
+    node = next(node for node in typed.proto.graph.node if node.output[0] == "w")
     new_steps, new_scales = stored[node.input[0]], stored[node.input[1]]
     assert new_scales.dtype == np.float16
     assert (new_scales > 0).all()

@@ -163,7 +163,7 @@ def test_head_is_read_as_the_model_reads_it(case, tmp_path):
 
 
 def test_the_cut_graph_holds_no_decoding(tmp_path):
-    model = recognised(exported(toys.distances(3, nms())), tmp_path).network.model
+    model = recognised(exported(toys.distances(3, nms())), tmp_path).network.proto
     assert {node.op_type for node in model.graph.node} <= {"Conv", "Tanh", "Identity"}
 
 

@@ -128,7 +128,7 @@ def test_labels_that_the_float_model_does_not_match_are_refused(network, calibra
 
 def with_fixed_batch(network, batch):
     free = free_batch(network, batch)
-    for tensor in (*free.model.graph.input, *free.model.graph.output):
+    for tensor in (*free.proto.graph.input, *free.proto.graph.output):
         tensor.type.tensor_type.shape.dim[0].dim_value = batch
     return free
 
@@ -146,18 +146,18 @@ def test_the_batch_size_changes_neither_the_count_nor_the_accuracy(network, scen
 
 def test_the_same_input_gives_the_same_result_and_any_change_another(network, frames, quantized, tmp_path):
     def graph(source=network, folder=frames):
-        return quantize(source, load_calibration(folder, ["images"])).network.model
+        return quantize(source, load_calibration(folder, ["images"])).network.proto
 
-    assert graph() == quantized.network.model
+    assert graph() == quantized.network.proto
     copy = shutil.copytree(frames, tmp_path / "frames")
     cv2.imwrite(str(copy / "3.png"), sample.scene(99).image)
-    assert graph(folder=copy) != quantized.network.model
+    assert graph(folder=copy) != quantized.network.proto
     recipes = (replace(network.spec.recipes[0], pad=100),)
-    assert graph(replace(network, spec=network.spec.with_recipes(recipes))) != quantized.network.model
-    retrained = onnx.load_from_string(network.model.SerializeToString())
+    assert graph(replace(network, spec=network.spec.with_recipes(recipes))) != quantized.network.proto
+    retrained = onnx.load_from_string(network.proto.SerializeToString())
     tensor = next(tensor for tensor in retrained.graph.initializer if len(tensor.dims) == 4)
     tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * np.float32(1.05), tensor.name))
-    assert graph(replace(network, model=retrained)) != quantized.network.model
+    assert graph(replace(network, model=retrained)) != quantized.network.proto
 
 
 def test_an_interrupted_calibration_leaves_nothing(frames, tmp_path, monkeypatch):
@@ -172,7 +172,7 @@ def test_an_interrupted_calibration_leaves_nothing(frames, tmp_path, monkeypatch
 
 
 def test_the_page_shows_the_worst_frames_and_keeps_names_as_text(network, calibration):
-    model = onnx.load_from_string(network.model.SerializeToString())
+    model = onnx.load_from_string(network.proto.SerializeToString())
     for index, node in enumerate(model.graph.node):
         node.name = f"<script>$body{index}"
     page = quantize(replace(network, model=model), calibration, worst_frames=2).page

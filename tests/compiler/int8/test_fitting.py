@@ -99,14 +99,14 @@ def test_equalising_saves_quiet_channels_and_is_folded_where_exact(activation, e
     forms = fitting.fit_groups(Frames(topology, samples(8), 0.25, silent), range(8), [one.group for one in plain])
     even = network_with(topology, [plain[0], forms[-1]][first:])
     assert error(source, even) < 0.3 * error(source, network_with(topology, plain[first:]))
-    Wiring(even.model).assert_placement_rules()
-    assert any(node.op_type == "Mul" for node in even.model.graph.node) == extra_nodes
+    Wiring(even.proto).assert_placement_rules()
+    assert any(node.op_type == "Mul" for node in even.proto.graph.node) == extra_nodes
 
 
 def test_a_dead_layer_gets_valid_scales():
     source = network("a = Conv(x, dead) b = Conv(a, w) y = Conv(b, w)", dead=np.zeros((4, 3, 1, 1)), w=(4, 4, 1, 1))
     quantized = network_with(*fitted(source))
-    Wiring(quantized.model).assert_placement_rules()
+    Wiring(quantized.proto).assert_placement_rules()
     assert not quantized.run(samples(1)[0])["y"].any()
 
 
@@ -124,7 +124,7 @@ def test_a_shift_gives_a_one_sided_activation_all_the_steps():
         w2=(4, 8, 1, 1),
     )
     plain, shifted = both_forms(source, 1)
-    Wiring(shifted.model).assert_placement_rules()
+    Wiring(shifted.proto).assert_placement_rules()
     assert error(source, shifted) < 0.7 * error(source, plain)
 
 
@@ -134,4 +134,4 @@ def test_shifted_pixels_are_exact_up_to_the_padded_border(caplog):
     plain, shifted = both_forms(source, 0)
     assert error(source, shifted) < 0.2 * error(source, plain)
     pytest.importorskip("tensorrt_rtx")
-    assert built_input_types(shifted.model.SerializeToString(), caplog)["a"] == {"Int8"}
+    assert built_input_types(shifted.proto.SerializeToString(), caplog)["a"] == {"Int8"}

@@ -33,7 +33,7 @@ def pyramid(mode="nearest"):
 
 
 def test_int8_is_carried_through_pooling_resizing_concatenation_and_residuals():
-    wiring = Wiring(all_in_int8(pyramid()).model)
+    wiring = Wiring(all_in_int8(pyramid()).proto)
     wiring.assert_placement_rules()
     assert [node.name for node in wiring.int8_layers()] == ["stem", "down", "branch", "mix"]
     assert len({float(wiring.output_scale(name)) for name in ("sum", "pool", "up", "silu", "joined")}) == 1
@@ -73,7 +73,7 @@ def matrices():
 
 def test_every_kind_of_layer_with_weights_is_quantized():
     quantized = all_in_int8(matrices())
-    wiring = Wiring(quantized.model)
+    wiring = Wiring(quantized.proto)
     wiring.assert_placement_rules()
     assert [node.name for node in wiring.int8_layers()] == ["wide", "narrow", "product", "plain", "turned"]
     assert error(matrices(), quantized) < 0.03
@@ -82,7 +82,7 @@ def test_every_kind_of_layer_with_weights_is_quantized():
 @pytest.mark.parametrize(("source", "layers"), [(pyramid, {"stem", "down", "branch", "mix"}), (matrices, {"product"})])
 def test_tensorrt_gives_the_layers_int8_inputs(source, layers, caplog):
     pytest.importorskip("tensorrt_rtx")
-    types = built_input_types(all_in_int8(source()).model.SerializeToString(), caplog)
+    types = built_input_types(all_in_int8(source()).proto.SerializeToString(), caplog)
     assert {name: types[name] for name in layers} == {name: {"Int8"} for name in layers}
 
 
@@ -108,7 +108,7 @@ def test_scores_survive_being_joined_with_pixel_coordinates():
     result = quantized.run([np.full((32, 32, 3), 100, np.uint8)])["y"]
     assert np.abs(result[4:] - scores[0]).max() < 0.01
     assert result[:4].max() > 100
-    assert [node.input[0] for node in quantized.model.graph.node if node.op_type == "QuantizeLinear"] == ["x"]
+    assert [node.input[0] for node in quantized.proto.graph.node if node.op_type == "QuantizeLinear"] == ["x"]
 
 
 def test_two_inputs_and_a_function_of_the_model_s_own():
@@ -126,7 +126,7 @@ def test_two_inputs_and_a_function_of_the_model_s_own():
         w1=(8, 8, 1, 1),
     )
     quantized = all_in_int8(source)
-    wiring = Wiring(quantized.model)
+    wiring = Wiring(quantized.proto)
     assert wiring.output_scale("rgb") == wiring.output_scale("thermal") > 0
     assert list(wiring.nodes["odd"].input) == ["first"]
     assert error(source, quantized) < 0.03

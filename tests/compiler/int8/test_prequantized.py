@@ -27,7 +27,7 @@ def trained(axis=0, **changes):
 
 def test_trained_scales_are_kept_with_no_calibration():
     kept = quantize(trained(), ()).network
-    wiring = Wiring(kept.model)
+    wiring = Wiring(kept.proto)
     assert wiring.scale("xd") == np.float32(0.0123)
     assert wiring.scale("wd").tolist() == np.float32([0.01, 0.02, 0.03]).tolist()
     assert error(trained(), kept) < 1e-6
@@ -36,8 +36,8 @@ def test_trained_scales_are_kept_with_no_calibration():
 def test_an_int32_bias_is_made_one_that_tensorrt_takes(caplog):
     pytest.importorskip("tensorrt_rtx")
     with pytest.raises(Exception, match="Int32"):
-        build_plan(trained().model.SerializeToString())
-    assert built_input_types(quantize(trained(), ()).network.model.SerializeToString(), caplog)["y"] == {"Int8"}
+        build_plan(trained().proto.SerializeToString())
+    assert built_input_types(quantize(trained(), ()).network.proto.SerializeToString(), caplog)["y"] == {"Int8"}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_an_int32_bias_is_made_one_that_tensorrt_takes(caplog):
 )
 def test_what_tensorrt_cannot_take_is_refused_with_the_cause(changes, cause):
     with pytest.raises(ModelError, match=cause):
-        check_quantization(trained(**changes).model)
+        check_quantization(trained(**changes).proto)
 
 
 def test_a_dynamically_quantized_model_is_refused(data):

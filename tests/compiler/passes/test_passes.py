@@ -144,7 +144,7 @@ def test_pruned_classes_keep_their_scores(ending):
     source = detector(head=f"boxes = Conv(y, box_weights, box_bias)\n {ending}")
     ids = classes.class_ids(source.spec, "c, 1")
     pruned = classes.keep_classes(source, ids)
-    onnx.checker.check_model(pruned.model, full_check=True)
+    onnx.checker.check_model(pruned.proto, full_check=True)
     assert pruned.spec.names == ("b", "c")
     np.testing.assert_allclose(pruned.run(FRAMES[0])["scores"], source.run(FRAMES[0])["scores"][1:], atol=1e-6)
     with pytest.raises(VerificationError):

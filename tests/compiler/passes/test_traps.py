@@ -89,7 +89,7 @@ def in_fp16_on_the_stand_in(network):
     """Whether the engine of the FP16 graph gives the FP32 graph's outputs."""
     feed, expected = feed_of(FRAMES[0], network.spec.inputs), network.run(FRAMES[0])["scores"]
     try:
-        scores = engine_outputs(retype(network.model, kept=()), feed)["scores"][0]
+        scores = engine_outputs(retype(network.proto, kept=()), feed)["scores"][0]
     except EngineError as error:
         assert "could not parse" in str(error)  # noqa: PT017
         return False
@@ -105,10 +105,10 @@ def test_what_has_an_exact_form_is_rewritten(orin, case):
     before = network_of(*REWRITTEN[case])
     after = rewritten(before)
     assert_exact(before, after)
-    assert not find_blockers(after.model)
+    assert not find_blockers(after.proto)
     assert in_fp16_on_the_stand_in(after)
     if case != "unused indices":  # which making the FP16 graph removes too
-        assert find_blockers(before.model)
+        assert find_blockers(before.proto)
         assert not in_fp16_on_the_stand_in(before)
 
 
@@ -116,15 +116,15 @@ def test_what_has_an_exact_form_is_rewritten(orin, case):
 @pytest.mark.parametrize("case", [case for case in REWRITTEN if case == "ScatterND, none" or "Scatter" not in case])
 def test_a_real_builder_takes_each_new_form(case):
     """But for a reducing scatter, which needs a stock plugin that TensorRT-RTX lacks."""
-    assert build_plan(retype(rewritten(network_of(*REWRITTEN[case])).model, kept=()).SerializeToString())
+    assert build_plan(retype(rewritten(network_of(*REWRITTEN[case])).proto, kept=()).SerializeToString())
 
 
 @pytest.mark.parametrize("case", BLOCKED)
 def test_the_rest_is_listed(orin, case):
     network = rewritten(network_of(*BLOCKED[case]))
-    assert len(find_blockers(network.model)) == 1
+    assert len(find_blockers(network.proto)) == 1
     with pytest.raises(EngineError, match="could not parse"):
-        engine_outputs(network.model, feed_of(FRAMES[0], network.spec.inputs))
+        engine_outputs(network.proto, feed_of(FRAMES[0], network.spec.inputs))
 
 
 def test_convert_makes_an_engine_of_such_a_model(orin, tmp_path):
@@ -147,7 +147,7 @@ def test_an_odd_global_lp_pool_is_given_magnitudes():
     before = network_of(17, "p = GlobalLpPool<p=1>(x) y = Add(x, p)")
     after = rewritten(before)
     assert_exact(before, after)
-    assert [node.op_type for node in after.model.graph.node][1:3] == ["Abs", "GlobalLpPool"]
+    assert [node.op_type for node in after.proto.graph.node][1:3] == ["Abs", "GlobalLpPool"]
 
 
 def test_branches_functions_and_a_layers_body_are_rewritten_too(orin):
@@ -159,16 +159,16 @@ def test_branches_functions_and_a_layers_body_are_rewritten_too(orin):
         b = acme.Cube(a)
         y = acme.Layer<plugin_namespace="acme">(b)""",
     )
-    before.model.opset_import.append(onnx.helper.make_opsetid("acme", 1))
+    before.proto.opset_import.append(onnx.helper.make_opsetid("acme", 1))
     for name in ("Cube", "Layer <plugin_namespace>"):
         text = f"""<domain: "acme", opset_import: ["": 17]>
             {name} (x) => (y) {{ n = Constant<value_int=3>() y = Pow(x, n) }}"""
-        before.model.functions.append(onnx.parser.parse_function(text))
+        before.proto.functions.append(onnx.parser.parse_function(text))
     after = rewritten(before)
     assert_exact(before, after)
-    assert [function.name for function in after.model.functions] == ["Layer"]
-    assert not find_blockers(after.model)
-    assert engine_outputs(fusion.without_plugins(after.model), feed_of(FRAMES[0], after.spec.inputs))
+    assert [function.name for function in after.proto.functions] == ["Layer"]
+    assert not find_blockers(after.proto)
+    assert engine_outputs(fusion.without_plugins(after.proto), feed_of(FRAMES[0], after.spec.inputs))
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
@@ -187,7 +187,7 @@ def test_a_reducing_scatter_is_exact_for_any_shapes(shape, data):
         net (float[{free}] x, int64[{sizes["i"]}] i, {updates} u) => (float[{free}] y) {{
             y = ScatterND<reduction="add">(x, i, u)
         }}""")
-    after = rewritten(Network(model, None)).model
+    after = rewritten(Network(model, None)).proto
     assert "ScatterND" not in {node.op_type for node in after.graph.node}
     expected = feed["x"].copy()
     np.add.at(expected, tuple(np.moveaxis(feed["i"], -1, 0)), feed["u"])
