@@ -52,12 +52,15 @@ _FLAGS = {"plugins": "plugin"}  # where a flag is not named after its argument
 
 def option(name: str, value: object = None) -> str:
     """Spell an option, and its value if one is given, as the caller would: `--max-drop 2` or `max_drop=2`."""
-    if not _on_the_command_line:
-        return f"{name}={'' if value is None else repr(value)}"
-    flag = _FLAGS.get(name, name).replace("_", "-")
+    return flag(name, value) if _on_the_command_line else f"{name}={'' if value is None else repr(value)}"
+
+
+def flag(name: str, value: object = None) -> str:
+    """Spell an option as the command line takes it."""
+    word = _FLAGS.get(name, name).replace("_", "-")
     if value is None or isinstance(value, bool):
-        return f"--no-{flag}" if value is False else f"--{flag}"
-    return f"--{flag} {','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
+        return f"--no-{word}" if value is False else f"--{word}"
+    return f"--{word} {','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
 
 
 @contextmanager

@@ -1,90 +1,74 @@
-"""The door to the compiler, which is imported only when there is something to convert."""
+"""`edgekit.convert` and `edgekit.export`. The compiler is imported only when one is called."""
 
+import inspect
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ParamSpec, Protocol
 
-from edgekit.bundle import Bundle, Precision, TaskName
+from edgekit.bundle import Bundle
+from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.errors import needing_extras
-from edgekit.progress import Progress, silent
-
-if TYPE_CHECKING:
-    from edgekit.tasks.detection.postprocess import DecodeFunction
+from edgekit.media.cameras import refuse_camera
 
 log = logging.getLogger("edgekit")
 
-StrPath = str | os.PathLike[str]
+Fields = ParamSpec("Fields")
+Convert = Callable[[StrPath, StrPath, ConvertOptions], Bundle]
 
 
-def convert(
-    model: StrPath,
-    output: StrPath,
-    precision: Precision = "fp16",
-    calib: StrPath | None = None,
-    frame: tuple[int, int] | str | None = None,
-    *,
-    task: TaskName = "detect",
-    outputs: Mapping[str, str] | str | None = None,
-    thermal: tuple[float, float] | str | None = None,
-    batch: int = 1,
-    classes: Sequence[str | int] | str | None = None,
-    max_drop: float = 0.5,
-    conf: float = 0.25,
-    coco: StrPath | None = None,
-    images: StrPath | None = None,
-    worst_frames: int = 0,
-    keep_frames: int = 0,
-    plugins: Sequence[StrPath] = (),
-    build: bool = True,
-    dla: int | None = None,
-    color: str | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    fit: str | None = None,
-    names: Sequence[str] | StrPath | None = None,
-    size: tuple[int, int] | int | str | None = None,
-    recipe: StrPath | None = None,
-    decode: "DecodeFunction | None" = None,
-    progress: Progress = silent,
-) -> Bundle:
-    """Make a verified bundle of an ONNX file or of `hf://owner/name`, with an engine where TensorRT is present.
+class _ConvertWith(Protocol[Fields]):
+    def __call__(self, model: StrPath, output: StrPath, *args: Fields.args, **kwargs: Fields.kwargs) -> Bundle: ...
 
-    The options are those of `edgekit convert`; `frame` and `size` are (width, height) or "WxH". What the command would
-    print is in the bundle's `manifest.report`, and what needs attention is also logged to the "edgekit" logger.
+
+def _options_as_arguments(
+    make: Callable[Fields, ConvertOptions],
+) -> Callable[[Convert], _ConvertWith[Fields]]:
+    """Replace a function's last parameter with the fields of `ConvertOptions`, in its signature and docstring too."""
+
+    def decorate(function: Convert) -> Any:
+        @wraps(function)
+        def call(model: StrPath, output: StrPath, *args: Fields.args, **kwargs: Fields.kwargs) -> Bundle:
+            with needing_extras():
+                return function(model, output, make(*args, **kwargs))
+
+        own, added = inspect.signature(function), inspect.signature(make).parameters.values()
+        vars(call)["__signature__"] = own.replace(parameters=[*list(own.parameters.values())[:-1], *added])
+        lines = (f"{one.name}: {one.metadata['help'].text}" for one in fields(ConvertOptions))
+        call.__doc__ = (inspect.getdoc(function) or "").replace("{options}", "\n    ".join(lines))
+        return call
+
+    return decorate
+
+
+@_options_as_arguments(ConvertOptions)
+def convert(model: StrPath, output: StrPath, options: ConvertOptions) -> Bundle:
+    """Make a verified bundle of a trained model, with an engine where TensorRT is present.
+
+    Sizes are (width, height) or text such as "1920x1080". What needs attention is logged to the "edgekit" logger.
+
+    Args:
+        model: An ONNX file, or `hf://owner/name`.
+        output: The bundle's folder. It appears, or replaces an older bundle, only once every check has passed.
+        {options}
+
+    Returns:
+        The bundle. Its `manifest.report` holds what was rewritten, dropped and measured.
+
+    Raises:
+        InputError: An option, or a file that it names, is not usable.
+        ModelError: The model cannot be read, or is not one that edgekit can convert.
+        VerificationError: The model loses too much in this precision.
+        BundleError: `output` cannot be written, or holds something else.
+        EngineError: TensorRT is present, and cannot build a working engine.
     """
-    from edgekit.arguments import parse_size
-    from edgekit.media.cameras import refuse_camera
+    from edgekit.compiler import pipeline
 
     for path in (model, output):
         refuse_camera(path, "Name a file.")
-    with needing_extras():
-        from edgekit.compiler.options import ConvertOptions, parse_outputs, parse_scaling
-        from edgekit.compiler.pipeline import convert as compile_model
-        from edgekit.compiler.preprocessing import Overrides
-
-        settings = ConvertOptions(
-            precision=precision,
-            calib=calib,
-            frame=parse_size("frame", frame),
-            task=task,
-            outputs=parse_outputs(outputs),
-            thermal=parse_scaling(thermal),
-            batch=batch,
-            classes=classes,
-            max_drop=max_drop,
-            conf=conf,
-            coco=coco,
-            images=images,
-            worst_frames=worst_frames,
-            keep_frames=keep_frames,
-            plugins=[plugins] if isinstance(plugins, str | os.PathLike) else plugins,
-            build=build,
-            dla=dla,
-            overrides=Overrides(color, mean, std, fit, names, parse_size("size", size, square=True), recipe, decode),
-        )
-        converted = compile_model(model, output, settings, progress)
+    converted = pipeline.convert(model, output, options)
     report = converted.bundle.manifest.report
     for note in (*report["notes"], *report["blockers"]):
         log.warning("%s", note)
@@ -94,9 +78,22 @@ def convert(
 
 
 def export(module: Any, example: Any, path: StrPath | None = None, **options: Any) -> Path:
-    """Write a `torch.nn.Module` as ONNX, checked on inputs that were not traced. See `edgekit.layers.export`."""
-    from edgekit.media.cameras import refuse_camera
+    """Write a PyTorch module as ONNX, and check the file on inputs that were not traced.
 
+    Args:
+        module: The `torch.nn.Module`.
+        example: The positional arguments of `forward`: a tensor, a sequence of them, or a mapping that names them.
+        path: The file to write. With none, it goes into the cache.
+        **options: `input_names` and `output_names`; `names`, the classes; and `recipe`, the fields of `Recipe` that the
+            model was trained with, for all inputs or for each.
+
+    Returns:
+        The file's path.
+
+    Raises:
+        ModelError: The module cannot be exported.
+        VerificationError: The file computes something else than the module.
+    """
     refuse_camera(path, "Name a file.")
     with needing_extras():
         from edgekit.layers.export import export as export_module

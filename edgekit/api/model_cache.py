@@ -2,73 +2,77 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from edgekit.api.conversion import StrPath, convert, log
 from edgekit.bundle import Bundle, cache_folder, write_file
 from edgekit.errors import BundleError, ModelError, VerificationError, needing_extras
 
-if TYPE_CHECKING:
-    pass
+log = logging.getLogger("edgekit")
+
+# The code that shapes a bundle.
+_SOURCES = (
+    "graphs.py",
+    *(f"{name}/**/*.py" for name in ("bundle", "compare", "compiler", "layers", "runtime", "tasks")),
+)
 
 
-_CODE = ("bundle", "compiler", "compare", "layers", "runtime", "tasks")  # the packages that shape a bundle
-
-
-def cached_bundle(model: StrPath) -> Bundle:
-    """The default bundle of a source model, converted once for each content of its files and of edgekit's code."""
-    path, beside = Path(model), ""
+def cached_bundle(model: str | os.PathLike[str], task: str = "detect") -> Bundle:
+    """Return a model's default bundle, which is converted once for each content of its files and of edgekit's code."""
+    path, metadata = Path(model), dict[str, str]()
     if os.fspath(model).startswith("hf://"):
         with needing_extras():
             from edgekit.compiler.importer.hub import fetch
 
-            path, metadata = fetch(os.fspath(model).removeprefix("hf://"), None)
-        beside = json.dumps(metadata)
-    entry = _CacheEntry(path, beside)
+            path, metadata = fetch(os.fspath(model).removeprefix("hf://"), None, task)  # type: ignore[arg-type]
+    entry = _CacheEntry(path, json.dumps([task, metadata]))
     try:
-        bundle = _open_whole(entry.place())
+        bundle = _open_whole(entry.bundle_path())
     except (OSError, ValueError, msgspec.DecodeError, BundleError):
-        return _convert_into_cache(model, entry)
+        return _convert_into_cache(model, task, entry)
     if "assumed" in bundle.manifest.spec.origins.values():
         for note in bundle.manifest.report["source_notes"]:
             log.warning("%s", note)
     return bundle
 
 
-def _open_whole(place: Path) -> Bundle:
-    bundle = Bundle.open(place)
+class _CacheEntry(NamedTuple):
+    """The cache's paths for a model. They follow what its files hold at the moment of asking."""
+
+    path: Path
+    description: str  # whatever shapes the bundle besides the files
+
+    def index_path(self) -> Path:
+        """Return the path of the list of this ONNX file's weight files, which saves parsing it."""
+        if not self.path.is_file():
+            raise FileNotFoundError(self.path)
+        return cache_folder() / "bundles" / f"{_digest([self.path], _code_digest() + self.description)}.json"
+
+    def bundle_path(self) -> Path:
+        """Return the bundle's path, which depends on the weight files too."""
+        index = self.index_path()
+        weights = [self.path.parent / name for name in msgspec.json.decode(index.read_bytes(), type=list[str])]
+        return index.with_name(f"{_digest(weights, index.stem)}.edgekit")
+
+
+def _open_whole(path: Path) -> Bundle:
+    bundle = Bundle.open(path)
     bundle.check_files()
     return bundle
 
 
-class _CacheEntry(NamedTuple):
-    """Its paths follow what the files hold at the moment of asking."""
-
-    path: Path
-    beside: str  # whatever else describes the model
-
-    def listing(self) -> Path:
-        """The note of which weight files this ONNX file names, which saves parsing it."""
-        if not self.path.is_file():
-            raise FileNotFoundError(self.path)
-        return cache_folder() / "bundles" / f"{_digest([self.path], _code_digest() + self.beside)}.json"
-
-    def place(self) -> Path:
-        listing = self.listing()
-        weights = [self.path.parent / name for name in msgspec.json.decode(listing.read_bytes(), type=list[str])]
-        return listing.with_name(f"{_digest(weights, listing.stem)}.edgekit")
-
-
-def _convert_into_cache(model: StrPath, entry: _CacheEntry) -> Bundle:
+def _convert_into_cache(model: str | os.PathLike[str], task: str, entry: _CacheEntry) -> Bundle:
     from filelock import FileLock
+
+    from edgekit.api.conversion import convert
 
     with needing_extras():
         from edgekit.compiler.importer.files import load
@@ -76,23 +80,23 @@ def _convert_into_cache(model: StrPath, entry: _CacheEntry) -> Bundle:
 
     load(entry.path)  # says what is wrong with the file
     try:
-        listing = entry.listing()
-        listing.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(listing.with_suffix(".lock")):
-            write_file(listing, json.dumps(weight_files(entry.path)).encode())
-            place = entry.place()
+        index = entry.index_path()
+        index.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(index.with_suffix(".lock")):
+            write_file(index, json.dumps(weight_files(entry.path)).encode())
+            path = entry.bundle_path()
             with suppress(BundleError):  # another process may have made it meanwhile
-                return _open_whole(place)
-            shutil.rmtree(place, ignore_errors=True)
-            place.unlink(missing_ok=True)  # where it was no folder
-            log.info("Converting %s once, into %s.", model, place)
+                return _open_whole(path)
+            shutil.rmtree(path, ignore_errors=True)
+            path.unlink(missing_ok=True)  # where it was no folder
+            log.info("Converting %s once, into %s.", model, path)
             try:
-                bundle = convert(model, place, build=False)
-            except VerificationError as error:  # a Detector has no precision to choose
+                bundle = convert(model, path, task=task, build=False)
+            except VerificationError as error:  # a runner has no precision to choose
                 log.warning("%s It is converted in FP32 instead.", error)
-                bundle = convert(model, place, "fp32", build=False)
-            if entry.listing() != listing or entry.place() != place:
-                shutil.rmtree(place)
+                bundle = convert(model, path, "fp32", task=task, build=False)
+            if entry.index_path() != index or entry.bundle_path() != path:
+                shutil.rmtree(path)
                 raise ModelError(f"{model} changed while it was being converted. Try again once it is written.")
             return bundle
     except OSError as error:
@@ -101,7 +105,7 @@ def _convert_into_cache(model: StrPath, entry: _CacheEntry) -> Bundle:
 
 @cache
 def _code_digest() -> str:
-    return _digest(sorted(file for folder in _CODE for file in (Path(__file__).parents[1] / folder).rglob("*.py")), "")
+    return _digest(sorted(file for pattern in _SOURCES for file in Path(__file__).parents[1].glob(pattern)), "")
 
 
 def _digest(files: Sequence[Path], text: str) -> str:

@@ -1,83 +1,62 @@
-"""`edgekit convert`"""
+"""`edgekit convert`."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from edgekit.cli import console
-from edgekit.cli import recipe_options as given
+from edgekit.compiler.options import ConvertOptions
+from edgekit.errors import flag
 
 if TYPE_CHECKING:
-    from edgekit.bundle import Manifest, ModelSpec, TaskName
+    from edgekit.bundle import Manifest, ModelSpec
     from edgekit.compiler.pipeline import Converted
 
+Command = Callable[..., None]
 
+
+def with_convert_options(for_inspect: bool = False) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of `ConvertOptions`, in place of its `**options`."""
+
+    def decorate(function: Command) -> Command:
+        *parameters, _ = inspect.signature(function).parameters.values()
+        for one in fields(ConvertOptions):
+            text, metavar, kind, inspected = one.metadata["help"]
+            if kind and (inspected or not for_inspect):
+                declared = flag(one.name) + f"/{flag(one.name, False)}" * (kind is bool)
+                annotation = Annotated[kind, typer.Option(declared, metavar=metavar, help=text)]  # type: ignore[valid-type]
+                default = None if one.default == () else one.default
+                parameters.append(
+                    inspect.Parameter(one.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+                )
+        vars(function)["__signature__"] = inspect.Signature(parameters)
+        return function
+
+    return decorate
+
+
+@with_convert_options()
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/name.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Default: MODEL.edgekit, in this folder.")
     ] = None,
-    precision: Annotated[str, typer.Option(metavar="fp16|int8|fp32", help="INT8 needs --calib.")] = "fp16",
-    calib: given.Calib = None,
-    task: given.Task = "detect",
-    outputs: given.Outputs = None,
-    thermal: given.Thermal = None,
-    frame: Annotated[str | None, typer.Option(metavar="WxH", help="Fit the input to this camera's frames.")] = None,
-    batch: Annotated[int, typer.Option(metavar="N", help="The most frames in one run.")] = 1,
-    classes: Annotated[str | None, typer.Option(metavar="A,B", help="Keep only these, by name or id.")] = None,
-    max_drop: Annotated[
-        float, typer.Option(metavar="POINTS", help="What INT8 may lose: mAP50-95, for a detector.")
-    ] = 0.5,
-    conf: Annotated[float, typer.Option(metavar="X", help="The deployed threshold, at which INT8 is judged.")] = 0.25,
-    coco: Annotated[Path | None, typer.Option(metavar="FILE", help="COCO labels to measure INT8's loss on.")] = None,
-    images: Annotated[Path | None, typer.Option(metavar="DIR", help="The labelled images. Default: --calib.")] = None,
-    worst_frames: Annotated[int, typer.Option(metavar="N", help="Show INT8's worst frames in the report.")] = 0,
-    keep_frames: Annotated[int, typer.Option(metavar="N", help="Store calibration frames in the self-test.")] = 0,
-    plugin: Annotated[list[Path] | None, typer.Option(metavar="LIB.so", help="A TensorRT plugin library.")] = None,
-    build: Annotated[bool, typer.Option(help="Build this machine's engine, where TensorRT is present.")] = True,
-    dla: Annotated[int | None, typer.Option(metavar="N", help="Prepare for, and build on, this DLA core.")] = None,
-    color: given.Color = None,
-    mean: given.Mean = None,
-    std: given.Std = None,
-    fit: given.Fit = None,
-    names: given.Names = None,
-    size: given.Size = None,
-    recipe: given.RecipeFile = None,
+    **options: Any,
 ) -> None:
     """Make a verified bundle of a trained model, and an engine where TensorRT is present."""
-    from edgekit.arguments import parse_size
-    from edgekit.compiler.options import ConvertOptions, parse_outputs, parse_scaling
     from edgekit.compiler.pipeline import convert
     from edgekit.runtime.build import refuse_fallback
 
-    settings = ConvertOptions(
-        precision=precision.lower(),
-        calib=calib,
-        frame=parse_size("frame", frame),
-        task=cast("TaskName", task.lower()),
-        outputs=parse_outputs(outputs),
-        thermal=parse_scaling(thermal),
-        batch=batch,
-        classes=classes,
-        max_drop=max_drop,
-        conf=conf,
-        coco=coco,
-        images=images,
-        worst_frames=worst_frames,
-        keep_frames=keep_frames,
-        plugins=plugin or (),
-        build=build,
-        dla=dla,
-        overrides=given.overrides(color, mean, std, fit, names, size, recipe),
-    )
     output = output or Path(f"{Path(model).name.removesuffix('.onnx')}.edgekit")
     with console.progress_bar() as progress:
-        converted = convert(model, output, settings, progress)
+        converted = convert(model, output, ConvertOptions(**options, progress=progress))
     show(converted, output)
-    if build:
-        refuse_fallback(converted.bundle, dla)
+    if options["build"]:
+        refuse_fallback(converted.bundle, options["dla"])
 
 
 def show(converted: "Converted", output: Path) -> None:

@@ -1,4 +1,4 @@
-"""`edgekit demo`"""
+"""`edgekit demo`."""
 
 import statistics
 import tempfile
@@ -36,8 +36,8 @@ def command(
     console.say("A runway-debris detector that was trained on generated scenes only, and is shown one more.", "bold")
     with tempfile.TemporaryDirectory(prefix="edgekit-") as frames, console.progress_bar() as progress:
         sample.save_scenes(Path(frames), *_FRAME)
-        settings = ConvertOptions(precision="int8", calib=frames, frame=_FRAME, build=device != "cpu")
-        converted = convert(sample.MODEL, bundle, settings, progress)
+        options = ConvertOptions("int8", frames, _FRAME, build=device != "cpu", progress=progress)
+        converted = convert(sample.MODEL, bundle, options)
     show(converted, bundle)
 
     scene = sample.scene(0, *_FRAME)

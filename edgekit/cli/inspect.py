@@ -1,54 +1,37 @@
-"""`edgekit inspect`"""
+"""`edgekit inspect`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from edgekit.cli import console
-from edgekit.cli import recipe_options as given
-from edgekit.cli.convert import print_pairs, task_rows
+from edgekit.cli.convert import print_pairs, task_rows, with_convert_options
+from edgekit.compiler.options import ConvertOptions
 from edgekit.errors import ModelError
 
 if TYPE_CHECKING:
-    from edgekit.bundle import ModelSpec, TaskName
+    from edgekit.bundle import ModelSpec
     from edgekit.compiler.inspection import Inspection
 
 _NAMES_SHOWN = 8
 _RISKS_SHOWN = 8
 
 
+@with_convert_options(for_inspect=True)
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/name, or a bundle.")],
     jetpack: Annotated[str, typer.Option(metavar="6.1|6.2|7.2|7.2.2", help="The board's release.")] = "6.1",
-    calib: given.Calib = None,
-    task: given.Task = "detect",
-    outputs: given.Outputs = None,
-    thermal: given.Thermal = None,
-    color: given.Color = None,
-    mean: given.Mean = None,
-    std: given.Std = None,
-    fit: given.Fit = None,
-    names: given.Names = None,
-    size: given.Size = None,
-    recipe: given.RecipeFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    **options: Any,
 ) -> None:
     """Show what a model is, and all that would stop it on a Jetson. Needs no GPU."""
     from edgekit.compiler.inspection import inspect
-    from edgekit.compiler.options import ConvertOptions, parse_outputs, parse_scaling
 
-    settings = ConvertOptions(
-        calib=calib,
-        task=cast("TaskName", task.lower()),
-        outputs=parse_outputs(outputs),
-        thermal=parse_scaling(thermal),
-        overrides=given.overrides(color, mean, std, fit, names, size, recipe),
-    )
     with console.progress_bar() as progress:
-        found = inspect(model, settings, jetpack, progress)
+        found = inspect(model, ConvertOptions(**options, progress=progress), jetpack)
     if as_json:
         console.print_json(asdict(found))
     else:

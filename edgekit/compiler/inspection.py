@@ -18,7 +18,6 @@ from edgekit.compiler.operators import OLDEST_JETPACK, Blocker, find_blockers, t
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.preprocessing import Overrides
 from edgekit.errors import InferenceError, InputError, ModelError
-from edgekit.progress import Progress, silent
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,8 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
 
 
-def inspect(
-    model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETPACK, progress: Progress = silent
-) -> Inspection:
+def inspect(model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETPACK) -> Inspection:
+    progress = settings.progress
     found = Inspection(os.fspath(model), jetpack, ".".join(map(str, tensorrt_of(jetpack))))
     if Path(model).is_dir() or Path(model).suffix == ".edgekit":
         if settings.overrides != Overrides() or settings.calib:
@@ -48,7 +46,7 @@ def inspect(
             )
         return with_one_version(model, lambda bundle: _of_bundle(bundle, found))
     try:
-        source = read_source(model, settings.overrides.settings().size, settings.task)
+        source = read_source(model, settings.overrides.settings().size, settings.task)  # type: ignore[arg-type]
     except ModelError as error:
         if not Path(model).is_file():
             raise

@@ -15,8 +15,8 @@ from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.selftest_builder import SelfTestBuilder
-from edgekit.errors import EngineError, InferenceError, InputError, ModelError
-from edgekit.progress import Progress, silent
+from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
+from edgekit.progress import Progress
 from edgekit.runtime.build import build_if_possible
 from edgekit.tasks.dense.maps import MASK_THRESHOLD
 
@@ -27,7 +27,10 @@ class Converted:
     engine_lines: Sequence[str]  # what became of this machine's engine
 
 
-def convert(model: StrPath, output: StrPath, settings: ConvertOptions, progress: Progress = silent) -> Converted:
+def convert(model: StrPath, output: StrPath, settings: ConvertOptions, old: Progress | None = None) -> Converted:
+    progress = old or settings.progress  # TRANSITIONAL
+    _check_task(settings)
+    settings.check_combinations()
     with publishing(output) as draft:
         manifest, files = _compile(model, settings, progress)
         reclaim()  # TensorRT needs the memory next
@@ -43,7 +46,7 @@ def convert(model: StrPath, output: StrPath, settings: ConvertOptions, progress:
 def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tuple[Manifest, Mapping[str, bytes]]:
     plugins = settings.read_plugins()
     progress("Reading the model", 0, 1)
-    source = read_source(model, settings.overrides.settings().size, settings.task)
+    source = read_source(model, settings.overrides.settings().size, settings.task)  # type: ignore[arg-type]
     prequantized = check_quantization(source.model)
     if settings.precision == "int8" and settings.calib is None and not prequantized:
         if settings.task == "tensor":
@@ -118,3 +121,12 @@ def _quantize(network: Network, samples: Samples, settings: ConvertOptions, prog
     labelled = int8.read_labelled(settings.coco, folder, network.spec.names) if settings.coco and folder else None
     conf = settings.conf if settings.task == "detect" else MASK_THRESHOLD
     return int8.quantize(network, samples, settings.max_drop, conf, labelled, settings.worst_frames, progress)
+
+
+def _check_task(options: ConvertOptions) -> None:  # TRANSITIONAL
+    boxes = ["frame", "classes", "coco", "conf", "worst_frames", "decode", *["dla"] * (options.precision == "int8")]
+    pixels = ["color", "mean", "std", "fit", "names", "recipe", "thermal"]
+    unused = {"detect": ["outputs"], "tensor": [*boxes, "outputs", *pixels]}.get(options.task, boxes)
+    if given := [option(name) for name in options.given if name in unused]:
+        task = option("task", options.task)
+        raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")

@@ -90,7 +90,7 @@ def test_any_damage_to_a_cached_bundle_is_repaired(tmp_path, monkeypatch):
     whole, count, conversions = cached_bundle(sample.MODEL), count_in(sample.MODEL), []
     kept = shutil.copytree(whole.path, tmp_path / "kept")
 
-    def convert(model, place, build):
+    def convert(model, place, task, build):
         """The same files again, without the seconds that a conversion takes."""
         conversions.append(place)
         with publishing(place) as draft:
@@ -99,7 +99,7 @@ def test_any_damage_to_a_cached_bundle_is_repaired(tmp_path, monkeypatch):
 
     (whole.path / "model.onnx").write_bytes(b"")
     assert count_in(sample.MODEL) == count
-    monkeypatch.setattr("edgekit.api.model_cache.convert", convert)
+    monkeypatch.setattr("edgekit.api.conversion.convert", convert)
     for name in [file.name for file in kept.iterdir()]:
         file, content = whole.path / name, (kept / name).read_bytes()
         for damaged in (None, content[: len(content) // 2], content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]):
