@@ -1,10 +1,13 @@
 """Reading and editing onnx-ir models. A change starts with `edit`, which makes a copy, and ends with `finish`.
 
-Copies share their weights, so a tensor is replaced and never changed in place. Protobuf appears only where a model
-enters or leaves: `parse`, `serialize`, and the calls to ONNX's own tools.
+Copies share their weights, so replace a tensor and never change it in place. Clones also share type objects, so assign
+`value.type` and never `value.dtype`. Protobuf appears only where a model enters or leaves: `from_proto`, `parse`,
+`serialize` and `apply_onnx_tool`.
 """
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +18,45 @@ from onnx_ir.passes import common
 
 from edgekit.errors import ModelError
 
+POINTWISE = frozenset(
+    """
+    Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mish Mul Neg PRelu Pow
+    Reciprocal Relu Selu Sigmoid Softplus Sqrt Sub Sum Swish Tanh
+    """.split()  # noqa: SIM905
+)
+
 # No shape depends on the values of a tensor of one of these types that is this large.
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8)
 _LEAST_WEIGHT_ELEMENTS = 1024
+# Before this version, every initializer had to be an input too. From it on, such an input does not count as constant.
+_LEAST_IR_VERSION = 4
+
+_lift_constants = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """Convert a protobuf model, and copy its tensors into NumPy arrays.
+
+    `ir.from_proto` gives views instead. One view keeps the whole proto alive, and each read of it makes a copy.
+    """
+
+    def copied(tensor: Any) -> Any:
+        is_view = isinstance(tensor, ir.serde.TensorProtoTensor)
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if is_view else tensor
+
+    model = ir.from_proto(proto)
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        value.const_value = copied(value.const_value)
+    for node in all_nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                node.attributes[name] = ir.AttrTensor(name, copied(attribute.value))
+    return model
 
 
 def parse(content: bytes) -> ir.Model:
     """Read the bytes of an ONNX file that holds its own weights."""
-    return ir.from_proto(onnx.load_model_from_string(content))
+    return from_proto(onnx.load_model_from_string(content))
 
 
 def serialize(model: ir.Model) -> bytes:
@@ -30,13 +64,40 @@ def serialize(model: ir.Model) -> bytes:
     return ir.to_proto(model).SerializeToString(deterministic=True)
 
 
+def apply_onnx_tool(model: ir.Model, tool: Callable[[onnx.ModelProto], onnx.ModelProto]) -> ir.Model:
+    """Return what one of ONNX's protobuf tools makes of a model, whose large weights become initializers.
+
+    These tools copy a model up to seven times, so they get the weights without values. The result shares the real ones.
+    """
+    graph, weights = model.graph, weights_of(model)
+    initializers = dict(graph.initializers)
+    for value, tensor in weights.items():
+        empty = ir.serde.deserialize_tensor(onnx.TensorProto(data_type=int(tensor.dtype), dims=tensor.shape.numpy()))
+        initializers[str(value.name)] = ir.Value(name=value.name, const_value=empty)
+    outline = copy.copy(model)
+    outline.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+    outline.graph = ir.GraphView(  # type: ignore[assignment]
+        graph.inputs if model.ir_version >= _LEAST_IR_VERSION else model_inputs(model),
+        graph.outputs,
+        nodes=[node for node in graph if not any(value in weights for value in node.outputs)],
+        initializers=list(initializers.values()),
+        opset_imports=graph.opset_imports,
+        name=graph.name,
+    )
+    result = ir.from_proto(tool(ir.to_proto(outline)))
+    tensors = {value.name: value.const_value for value in graph.initializers.values()}
+    tensors |= {value.name: tensor for value, tensor in weights.items()}
+    for name, value in result.graph.initializers.items():
+        value.const_value = tensors.get(name, value.const_value)
+    return result
+
+
 def edit(model: ir.Model) -> ir.Model:
     """Return a copy with its constants as initializers, and with every type and shape that can be inferred."""
-    copy = model.clone()
-    common.RemoveInitializersFromInputsPass()(copy)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(copy)
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(copy)
-    return copy
+    # onnx-ir's own pass only logs a failure, and hides long integer operands, such as a Split's sizes, from inference.
+    typed = apply_onnx_tool(model, partial(onnx.shape_inference.infer_shapes, data_prop=True))
+    common.RemoveInitializersFromInputsPass()(typed)
+    return _lift_constants(typed).model
 
 
 def finish(model: ir.Model) -> ir.Model:
@@ -44,21 +105,31 @@ def finish(model: ir.Model) -> ir.Model:
     common.TopologicalSortPass()(model)
     common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
-    model.ir_version = max(model.ir_version, 4)  # before 4, an initializer had to be an input
+    _lift_constants(model)
+    if model.ir_version < _LEAST_IR_VERSION:
+        common.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = _LEAST_IR_VERSION
     for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
         value.type = value.shape = None
+    for value in model.graph.initializers.values():
+        if (tensor := value.const_value) is not None:
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     return model
 
 
 def extract(
     model: ir.Model, outputs: Iterable[ir.Value | str], inputs: Iterable[ir.Value | str] | None = None
 ) -> ir.Model:
-    """Return the part that computes `outputs` from `inputs`, by default the model's own. An input needs a type."""
-    taken = model.graph.inputs if inputs is None else inputs
+    """Return the part that computes `outputs` from `inputs`, by default the model's own.
+
+    An input needs a type. The part keeps the inner shapes that the model has, until `finish` drops them.
+    """
+    taken = model_inputs(model) if inputs is None else inputs
     graph = ir.convenience.extract(model.graph, list(taken), list(dict.fromkeys(outputs)))
     for name in sorted(graph.initializers):  # they come in the order of a set, which differs from run to run
         graph.register_initializer(graph.initializers.pop(name))
-    return ir.Model(graph, ir_version=model.ir_version, functions=[one.clone() for one in model.functions.values()])
+    functions = [function.clone() for function in model.functions.values()]
+    return ir.Model(graph, ir_version=max(model.ir_version, _LEAST_IR_VERSION), functions=functions)
 
 
 def opset_of(model: ir.Model) -> int:
@@ -67,49 +138,55 @@ def opset_of(model: ir.Model) -> int:
 
 
 def at_least_opset(model: ir.Model, opset: int) -> ir.Model:
-    """Return the model itself if its opset is this new, and otherwise a copy that ONNX's converter has raised to it."""
+    """Return the model itself if its opset is this new, and otherwise a copy that ONNX's converter has upgraded."""
     if opset_of(model) >= opset:
         return model
-    # The converter copies a model several times, so it gets the weights as inputs that have no values.
-    hollow = model.clone()
-    weights = {value.name: value.const_value for value in weights_of(hollow)}
-    for value in weights_of(hollow):
-        del hollow.graph.initializers[str(value.name)]
-        value.const_value = None
-        hollow.graph.inputs.extend([] if value.is_graph_input() else [value])
     try:
-        proto = onnx.version_converter.convert_version(ir.to_proto(hollow), opset)
+        upgraded = apply_onnx_tool(model, partial(onnx.version_converter.convert_version, target_version=opset))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(
             f"The graph cannot be raised from opset {opset_of(model)} to {opset}: {error}. Export it at opset {opset}."
         ) from None
-    raised = ir.from_proto(proto)
-    raised.ir_version = max(raised.ir_version, onnx.helper.find_min_ir_version_for(proto.opset_import, True))
-    for value in [value for value in raised.graph.inputs if value.name in weights]:
-        raised.graph.inputs.remove(value)
-        value.const_value = weights[value.name]
-        raised.graph.register_initializer(value)
-    raised.functions.update(hollow.functions)
-    for function in raised.functions.values():
-        function.opset_imports[""] = opset
-    return raised
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    upgraded.ir_version = max(upgraded.ir_version, needed)
+    for identifier, function in model.functions.items():  # the converter drops them
+        upgraded.functions[identifier] = function.clone()
+        upgraded.functions[identifier].opset_imports[""] = opset
+    return upgraded
 
 
-def weights_of(model: ir.Model) -> list[ir.Value]:
-    """List the main graph's large initializers."""
-    return [
-        value
-        for value in model.graph.initializers.values()
-        if (tensor := value.const_value) is not None
+def weights_of(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    """Return the main graph's large tensors, whether they are initializers or Constant nodes."""
+    constants = (node.outputs[0] for node in model.graph if is_op(node, "Constant"))
+    return {
+        value: tensor
+        for value in (*model.graph.initializers.values(), *constants)
+        if (tensor := ir.convenience.get_const_tensor(value)) is not None
         and tensor.dtype in _WEIGHT_TYPES
         and tensor.size >= _LEAST_WEIGHT_ELEMENTS
         and not value.is_graph_output()
-    ]
+    }
 
 
 def weight_bytes(model: ir.Model) -> int:
-    """Return the size of the main graph's initializers."""
-    return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    """Return the size of the main graph's large tensors."""
+    return sum(tensor.nbytes for tensor in weights_of(model).values())
+
+
+def model_inputs(model: ir.Model) -> list[ir.Value]:
+    """List the inputs that must be fed. Old files list their weights as inputs too."""
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Yield every node, those in branches, loops and functions included."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from graph.all_nodes()
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Tell whether a node is one of these standard operators. A model's own function may have any name."""
+    return node is not None and not node.domain and node.op_type in op_types
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
@@ -121,8 +198,9 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
-    """Return a value's array, or None if the value is computed or absent."""
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    """Return the array of an initializer or a Constant node, or None if the value is computed or absent."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
 
 
 def operand(node: ir.Node, index: int) -> NDArray[Any] | None:
@@ -152,6 +230,26 @@ def add_node(
     return ir.tape.Tape(graph).op(op_type, inputs, attributes, name=name, output=ir.Value(name=name))
 
 
+class NodeBuilder:
+    """Appends nodes by their operator's name, as in `op.Add(x, 1)`. An input that is not a value becomes a constant."""
+
+    def __init__(self, near: ir.Value) -> None:
+        """Build in the graph of `near`, and name the new nodes after it."""
+        assert near.graph is not None
+        self._graph, self._prefix = near.graph, near.name
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        def add(*inputs: Any, **attributes: Any) -> ir.Value:
+            # A function cannot hold initializers. Elsewhere `finish` turns these nodes into initializers.
+            operands = [
+                one if one is None or isinstance(one, ir.Value) else self.Constant(value=ir.tensor(np.asarray(one)))
+                for one in inputs
+            ]
+            return add_node(self._graph, f"{self._prefix}.{op_type}{len(self._graph)}", op_type, operands, **attributes)
+
+        return add
+
+
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Make every reader of `old` read `new`, which also takes its name, type and shape."""
     new.type, new.shape = old.type, old.shape
@@ -169,6 +267,39 @@ def producer(value: ir.Value | None) -> ir.Node:
 def readers(value: ir.Value) -> list[ir.Node]:
     """List the nodes that read a value."""
     return list(value.consumers())
+
+
+def activation_after(start: ir.Value, op_types: Collection[str] = POINTWISE, *, fused: bool = False) -> list[ir.Node]:
+    """List, in order, the longest run of pointwise nodes that depends only on `start` and has one result.
+
+    Nothing outside the run reads `start` or an inner value, and its constants are scalars, so it treats every channel
+    alike. With `fused`, the run is what TensorRT computes in the kernel of the layer before it: constants may have any
+    size, as a bias does, and a Shape node does not count as a reader.
+    """
+
+    def joins(node: ir.Node) -> bool:
+        arrays = (constant(value) for value in node.inputs if value is not None and value not in values)
+        pointwise = is_op(node, *op_types) and node.graph is start.graph
+        return pointwise and all(array is not None and (fused or array.size == 1) for array in arrays)
+
+    nodes: list[ir.Node] = []
+    values, complete = [start], 0
+    while not values[-1].is_graph_output():
+        waiting = {node: None for value in values for node in value.consumers() if node not in nodes}
+        pending = [node for node in waiting if not (fused and is_op(node, "Shape"))]
+        if (ready := next(filter(joins, pending), None)) is None:
+            break
+        nodes.append(ready)
+        values.append(ready.outputs[0])
+        if len(pending) == 1:
+            complete = len(nodes)
+    return nodes[:complete]
+
+
+def activation_output(start: ir.Value, op_types: Collection[str] = POINTWISE, *, fused: bool = False) -> ir.Value:
+    """Return the result of `activation_after`, or `start` itself where no activation follows."""
+    nodes = activation_after(start, op_types, fused=fused)
+    return nodes[-1].outputs[0] if nodes else start
 
 
 def sizes(value: ir.Value | None) -> tuple[int | None, ...] | None:

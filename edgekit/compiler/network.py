@@ -34,7 +34,7 @@ class Network:
     # TRANSITIONAL: these two go once no code holds protobuf.
     def __post_init__(self) -> None:
         if isinstance(model := vars(self)["model"], onnx.ModelProto):
-            vars(self).update(proto=model, model=ir.from_proto(model))
+            vars(self).update(proto=model, model=graphs.from_proto(model))
 
     @cached_property
     def proto(self) -> onnx.ModelProto:
@@ -55,7 +55,7 @@ class Network:
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         """Each input's shape as the graph declares it, with -1 for a free axis."""
-        inputs = (value for value in self.model.graph.inputs if not value.is_initializer())
+        inputs = graphs.model_inputs(self.model)
         return {str(value.name): tuple(size or -1 for size in graphs.sizes(value) or ()) for value in inputs}
 
     @property

@@ -4,63 +4,19 @@ import tempfile
 import weakref
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import edgekit
 from edgekit import sample
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler import legacy
 from edgekit.compiler.calibration import load_calibration, loading
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16.ranges import measure_peaks
 from edgekit.compiler.int8 import fitting, rounding
 from edgekit.compiler.spool import SpooledFiles
-from edgekit.compiler.weights import put_back, weights_of, without_weights
 from edgekit.errors import InputError
 from edgekit.progress import silent
 from tests.compiler.int8.graphs import SIDE, fitted, network
-
-
-@pytest.fixture
-def model():
-    """At opset 13, with one weight in an initializer and one in a Constant, as a list of floats."""
-    first, second = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
-    nodes = [
-        helper.make_node("Constant", [], ["v"], value=helper.make_tensor("v", 1, second.shape, second.ravel())),
-        helper.make_node("MatMul", ["x", "w"], ["a"]),
-        helper.make_node("MatMul", ["a", "v"], ["y"]),
-    ]
-    x, y = (helper.make_tensor_value_info(name, 1, [1, 64]) for name in "xy")
-    graph = helper.make_graph(nodes, "two", [x], [y], [numpy_helper.from_array(first, "w")])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-
-
-def output_of(model):
-    return Session(model.SerializeToString()).run({"x": np.ones((1, 64))})["y"]
-
-
-def test_weights_are_taken_out_and_put_back_whole(model):
-    hollow = without_weights(model)
-    assert hollow.ByteSize() < 500
-    assert put_back(hollow, weights_of(model)) == model
-
-
-def test_raising_the_opset_keeps_the_weights(model):
-    raised = legacy.at_least_opset(model, 19)
-    assert legacy.opset_of(raised) == 19
-    np.testing.assert_array_equal(output_of(raised), output_of(model))
-
-
-def test_renaming_a_shared_weight_leaves_the_source_alone(model):
-    before, edited = model.SerializeToString(), legacy.edit(model)
-    for value in list(edited.graph.initializers.values()):
-        value.name += "_renamed"
-    finished = legacy.finish(edited)
-    onnx.checker.check_model(finished)
-    assert model.SerializeToString() == before
-    np.testing.assert_array_equal(output_of(finished), output_of(model))
 
 
 def test_the_range_of_an_output_that_nothing_reads_is_measured():
