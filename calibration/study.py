@@ -80,8 +80,9 @@ class Study:
         graph = next(graph for graph in bundle.manifest.graphs if graph.cpu)
         network = Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec)
         report = bundle.manifest.report["int8"]
+        assert report["scales"] == "calibrated"
         share = report["int8_share_of_convolutions"]
-        details = {"boundaries": len(report["boundaries"]), "price": report["price_against_fp16"]}
+        details = {"boundaries": len(report["boundaries"]), "cost": report["cost_against_fp16"]}
         return {"map": self.labelled.map50_95(network), "estimate": report["drop"], "share": share, **details}
 
     def run_peer(self, model: str, tool: str, subset: int, source: Path) -> Cell:

@@ -76,7 +76,7 @@ def command_line_spelling() -> Iterator[None]:
 
 @contextmanager
 def needing_extras(extra: str | None = None) -> Iterator[None]:
-    """Explains a failed import of an optional package: how to install it or, if it is there, why it does not load."""
+    """Explain a failed import of an optional package: how to install it or, if it is there, why it does not load."""
     try:
         yield
     except EdgekitError:
@@ -100,7 +100,7 @@ def needing_extras(extra: str | None = None) -> Iterator[None]:
 
 
 def _package_that_failed(error: Exception) -> str | None:
-    """The package that was being imported, or whose own late import failed."""
+    """Name the package that was being imported, or whose own late import failed."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     modules = [frame.f_globals.get("__name__") for frame in frames if frame.f_code.co_name == "<module>"]
     if isinstance(error, ImportError):

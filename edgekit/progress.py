@@ -1,4 +1,4 @@
-"""How long jobs report their progress without knowing who listens."""
+"""The callback through which long jobs report their progress."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -10,7 +10,7 @@ Progress = Callable[[str, int, int], None]
 
 
 def silent(stage: str, done: int, total: int) -> None:
-    """The listener that ignores everything."""
+    """Ignore a report of progress."""
 
 
 def tracked(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Item]:

@@ -13,11 +13,13 @@ Activation = Literal["sigmoid", "softmax", "none"]
 
 @dataclass(frozen=True)
 class Extras:
-    """With e a cell's extra channels, g its column and row, and s the stride:
+    """The masks, keypoints or angle that a head predicts besides upright boxes and scores.
+
+    With e a cell's extra channels, g its column and row, and s the stride:
 
     masks      the sum of e times the prototypes is a logit; the mask is where it is positive, inside the box
     keypoints  each point = (g + gain * e + offset) * s; with `visibility`, a logit follows each point's x and y
-    angle      the box is turned about its cell's point by gain * e + offset radians, from x towards y
+    angle      the box is rotated about its anchor point by gain * e + offset radians, from x towards y
     """
 
     kind: Literal["masks", "keypoints", "angle"]
@@ -37,6 +39,7 @@ class Extras:
 
     @property
     def point_channels(self) -> int:
+        """The channels of one keypoint."""
         return 3 if self.visibility else 2
 
     def __str__(self) -> str:
@@ -57,7 +60,7 @@ class Span:
     channels_last: bool = False
 
     def table_shape(self, shape: Sequence[int]) -> tuple[int, int]:
-        """(channels, cells) of an output of this shape, which has no batch axis."""
+        """Return (channels, cells) of an output of this shape, which has no batch axis."""
         channels = shape[-1] if self.channels_last else shape[0]
         return channels, prod(shape) // channels
 
@@ -80,18 +83,22 @@ class Level:
 
     @property
     def cells(self) -> int:
+        """The number of boxes that the level predicts."""
         return self.columns * self.rows
 
     def with_spans(self, moved: Callable[[Span], Span]) -> "Level":
+        """Return a copy with this function applied to each span."""
         objectness, extra = (span and moved(span) for span in (self.objectness, self.extra))
         return replace(self, box=moved(self.box), scores=moved(self.scores), objectness=objectness, extra=extra)
 
 
 @dataclass(frozen=True)
 class Head:
-    """With t the box channels, g the cell's column and row, and s the stride, the codings are:
+    """A detection head: where its boxes and scores lie in the raw outputs, and how they are decoded.
 
-    ltrb    corners = (g + cell_offset -/+ t) * s; with bins > 1, each t is the mean of a softmax over its bins
+    With t the box channels, g the cell's column and row, and s the stride, the codings are:
+
+    ltrb    corners = (g + cell_offset -/+ t) * s; with bins > 1 (DFL), each t is the mean of a softmax over its bins
     yolov5  centre = (g + 2 sigmoid(t) - 0.5) * s, size = (2 sigmoid(t))^2 * anchor
     yolox   centre = (g + t) * s, size = exp(t) * s
     xyxy    corners = t * s
@@ -129,6 +136,7 @@ class Head:
 
     @property
     def oriented(self) -> bool:
+        """Whether its boxes have an angle."""
         return self.extras is not None and self.extras.kind == "angle"
 
     @property
@@ -138,6 +146,7 @@ class Head:
 
     @property
     def cells(self) -> int:
+        """The number of boxes that all levels predict."""
         return sum(level.cells for level in self.levels)
 
     @property
@@ -146,7 +155,7 @@ class Head:
         return range(-(self.background == "before"), self.classes + (self.background == "after"))
 
     def spans(self, level: Level) -> list[tuple[Span, range]]:
-        """Each span of a level, with the channels read from it."""
+        """List each span of a level, with the channels that are read from it."""
         spans = [(level.box, range(4 * self.bins)), (level.scores, self.score_channels)]
         if level.objectness:
             spans.append((level.objectness, range(1)))

@@ -1,12 +1,17 @@
 """What `manifest.json` holds."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from edgekit.bundle.recipe import Recipe
 from edgekit.bundle.spec import OUTPUTS, ModelInput, ModelSpec, Output, TensorInput
+
+if TYPE_CHECKING:
+    from edgekit.bundle.report import Report
+else:
+    Report = dict  # so that it is not validated: an older edgekit's report has other entries, and is kept whole
 
 FORMAT = "edgekit-bundle"
 FORMAT_VERSION = 3
@@ -16,7 +21,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 
 @dataclass(frozen=True)
 class GraphVariant:
-    """One ready form of the network. All of a bundle's graphs have the same input and output names and shapes."""
+    """One ONNX file of a bundle. All variants have the same input and output names and shapes."""
 
     file: str
     precision: Precision
@@ -32,10 +37,12 @@ class GraphVariant:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A bundle's description of its model and its files."""
+
     spec: ModelSpec
     graphs: tuple[GraphVariant, ...]
     source_sha256: str
-    report: dict[str, Any] = field(default_factory=dict)  # what convert did and measured; nothing runs by it
+    report: Report = field(default_factory=Report)  # what convert did and measured; nothing runs by it
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of every other file, filled in when writing
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
@@ -49,7 +56,7 @@ def read_manifest(fields: dict[str, Any]) -> Manifest:
 
 
 def _migrated_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 have every task's fields side by side, and the filled ones tell the task."""
+    """Convert a spec of format 1 or 2, which has every task's fields side by side and no tag."""
     maps, tensors = (msgspec.convert(spec.get(key, []), list[dict[str, Any]]) for key in ("maps", "tensors"))
     task = "tensor" if tensors else "detect" if not maps else "enhance" if maps[0].get("kind") == "image" else "segment"
     return spec | {"inputs": tensors or spec.get("recipes"), "output": spec | {"task": task}}

@@ -20,13 +20,21 @@ MANIFEST_FILE = "manifest.json"
 ENGINES_FOLDER = "engines"
 CHECKSUM = "checksum"
 
+Result = TypeVar("Result")
+StrPath = str | os.PathLike[str]
+
+_PAUSE_SECONDS = 0.05  # in which a swap by two renames, or a copy over the old files, shows itself
+_ATTEMPTS = 100
+_BUNDLE_SUFFIXES = {".html", ".json", ".npz", ".onnx", ".so"}  # a log that grows in the folder is no new version
+
 
 def sha256(content: bytes) -> str:
+    """Return the hash in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
 def checksum(fields: dict[str, Any]) -> str:
-    """Of a manifest's values, so that line endings and indentation do not count."""
+    """Hash a manifest's values, so that line endings and indentation do not count."""
     return sha256(json.dumps(fields, sort_keys=True).encode())
 
 
@@ -40,12 +48,19 @@ class _Header:
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder and its manifest. The other files are read when they are needed."""
+
     path: Path
     manifest: Manifest
-    open_files: dict[str, BinaryIO] = field(default_factory=dict, compare=False, repr=False)  # see `versions`
+    open_files: dict[str, BinaryIO] = field(default_factory=dict, compare=False, repr=False)  # see `_held`
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+    def open(cls, path: StrPath) -> "Bundle":
+        """Read the manifest in this folder.
+
+        Raises:
+            BundleError: The folder is missing, is no bundle, is damaged, or has a newer format.
+        """
         path = Path(path)
         try:
             if not path.exists():
@@ -61,7 +76,7 @@ class Bundle:
 
     @classmethod
     def parse(cls, path: Path, text: bytes) -> "Bundle":
-        """From the text of its manifest."""
+        """Make a bundle from the text of its manifest."""
         try:
             header = msgspec.json.decode(text, type=_Header)
             if header.format != FORMAT:
@@ -80,9 +95,11 @@ class Bundle:
         return bundle
 
     def has(self, name: str) -> bool:
+        """Say whether the manifest lists this file, directly in the folder."""
         return name in self.manifest.files and Path(name).name == name
 
     def read(self, name: str) -> bytes:
+        """Return a file's content, or raise BundleError if it does not match its hash."""
         if not self.has(name):
             raise damaged(self.path, f"{name!r} is not one of its files")
         try:
@@ -99,6 +116,7 @@ class Bundle:
         raise damaged(self.path, f"{name} {cause}")
 
     def check_files(self) -> None:
+        """Raise BundleError unless every file matches its hash."""
         for name in self.manifest.files:
             self.read(name)
 
@@ -113,21 +131,14 @@ class ManifestChangedError(BundleError):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(
-            f"{damaged(bundle.path, f'{MANIFEST_FILE} was changed')} Options such as --names set its values."
+            f"{damaged(bundle.path, f'{MANIFEST_FILE} was changed')} The options of `convert` set its values."
         )
         self.bundle = bundle
 
 
 def damaged(path: Path, cause: str) -> BundleError:
+    """Make the error for a bundle that is damaged in this way."""
     return BundleError(f"The bundle {path} is damaged: {cause}. Copy it again, or convert the model again.")
-
-
-Result = TypeVar("Result")
-StrPath = str | os.PathLike[str]
-
-_PAUSE_SECONDS = 0.05  # in which a swap by two renames, or a copy over the old files, shows itself
-_ATTEMPTS = 100
-_BUNDLE_SUFFIXES = {".html", ".json", ".npz", ".onnx", ".so"}  # a log that grows in the folder is no new version
 
 
 def with_one_version(
@@ -149,7 +160,7 @@ def with_one_version(
 
 @contextmanager
 def _held(bundle: Bundle) -> Iterator[Bundle]:
-    """The bundle with its files open, which keeps them readable after their folder is replaced and deleted."""
+    """Open all of the files, which keeps them readable after their folder is replaced and deleted."""
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:
         stack.callback(files.clear)

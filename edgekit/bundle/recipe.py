@@ -19,7 +19,10 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Resize bilinearly, pad, order the colours, then take (pixel - mean) / std with pixels from 0 to 255."""
+    """The preprocessing of one image input.
+
+    Resize bilinearly, pad, order the colours, then take (pixel - mean) / std with pixels from 0 to 255.
+    """
 
     input: str
     width: int
@@ -41,6 +44,7 @@ class Recipe:
 
     @property
     def channels(self) -> int:
+        """The number of colour channels."""
         return 1 if self.color == "gray" else 3
 
     @property
@@ -61,7 +65,7 @@ class Recipe:
         return [(1 / std, -mean / std) for mean, std in zip(self.mean, self.std, strict=True)]
 
     def place(self, frame_width: int, frame_height: int) -> Placement:
-        """Where a frame of this size lands. Boxes go back through the same numbers."""
+        """Return the part of the input that a frame of this size fills. Boxes are mapped back by the same numbers."""
         if self.fit == "stretch":
             return Placement(0, 0, self.width, self.height)
         scale = min(self.width / frame_width, self.height / frame_height)

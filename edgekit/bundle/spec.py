@@ -23,7 +23,9 @@ RUNNERS: dict[TaskName, str] = {"detect": "Detector", "segment": "Segmenter", "e
 
 @dataclass(frozen=True)
 class Map:
-    """An output that covers the network's whole input. It is resized bilinearly, and then:
+    """An output that covers the network's whole input.
+
+    It is resized bilinearly, and then, by its kind:
 
     classes  each pixel takes its largest channel
     mask     each channel is a probability, after a sigmoid if it holds `logits`
@@ -52,13 +54,13 @@ class Map:
             raise ValueError(f"an image needs 1 or 3 channels, not {self.channels}, with a gain and a bias for each")
 
     def planes(self, tensor: NDArray[Any]) -> NDArray[Any]:
-        """One image's output as (channels, height, width)."""
+        """View one image's output as (channels, height, width)."""
         if self.channels_last:
             return tensor.reshape(self.height, self.width, self.channels).transpose(2, 0, 1)
         return tensor.reshape(self.channels, self.height, self.width)
 
     def result(self, frame_width: int, frame_height: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and type of what a frame of this size gets."""
+        """Return the shape and type of the array that a frame of this size gets."""
         size = frame_height * self.enlargement, frame_width * self.enlargement
         if self.kind == "classes":
             return size, np.min_scalar_type(self.channels - 1)
@@ -112,6 +114,7 @@ class Scaling:
         return f"counts {self.low:g} to {self.high:g}"
 
     def to_bytes(self, counts: NDArray[Any]) -> NDArray[np.uint8]:
+        """Scale a frame of counts to 8 bits."""
         low, high = self.low, self.high
         if self.percentiles:
             values = (counts[..., :3] if counts.ndim == 3 else counts).ravel()  # without alpha
@@ -147,6 +150,7 @@ class DetectionOutput(Output):
             raise ValueError(f"there are {len(self.names)} class names for {self.head.classes} classes")
 
     def check_fits(self, shapes: Shapes) -> None:
+        """Raise ValueError unless the head lies inside outputs of these shapes."""
         if self.head:
             self.head.check_fits(shapes)
 
@@ -160,6 +164,7 @@ class DenseOutput(Output):
     task: str = field(default="segment", kw_only=True)
 
     def check_fits(self, shapes: Shapes) -> None:
+        """Raise ValueError unless each map is an output of its size."""
         for one in self.maps:
             if prod(shapes.get(one.output, ())) != one.channels * one.height * one.width:
                 raise ValueError(f"the network has no {one.channels}x{one.height}x{one.width} output {one.output!r}")

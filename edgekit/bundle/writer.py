@@ -1,4 +1,4 @@
-"""Writing a bundle, which appears or replaces the old one in one step."""
+"""Writing bundles and cached files, each of which appears or replaces the old one in one step."""
 
 import ctypes
 import glob
@@ -47,7 +47,10 @@ def publishing(output: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
-    """The folder may come to hold the user's frames or model, so a second process removes it if this one is killed."""
+    """Remove a folder when the block ends.
+
+    It may come to hold the user's frames or model, so a second process removes it if this one is killed.
+    """
     with ExitStack() as stack:
         with suppress(FileNotFoundError):  # a system with no shell
             remover = subprocess.Popen([*_REMOVER, folder], bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
@@ -60,7 +63,7 @@ def removed_afterwards(folder: Path) -> Iterator[None]:
 
 
 def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
-    """Fill a draft folder."""
+    """Write these files and their manifest into a draft folder."""
     manifest = replace(manifest, files={name: sha256(content) for name, content in files.items()})
     fields = json.loads(msgspec.json.encode(manifest))
     with writing(folder.parent):
@@ -76,7 +79,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_files(files: Mapping[Path, bytes]) -> None:
-    """None replaces an old one until all are on the disk."""
+    """Write several files. None replaces an old one until all are on the disk."""
     partials = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial") for path in files}
     try:
         for path, partial in partials.items():
@@ -93,6 +96,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write inside the block into a BundleError."""
     try:
         yield
     except OSError as error:
@@ -119,13 +123,13 @@ def _check_replaceable(target: Path) -> None:
 
 
 def _is_engine_or_record(path: Path) -> bool:
-    """edgekit writes them in pairs; a plan that the user built with trtexec has no record."""
+    """Say whether edgekit wrote this file. It writes pairs, and a plan built with trtexec has no record."""
     pair = path.with_suffix(".engine"), path.with_suffix(".json")
     return path in pair and all(one.is_file() for one in pair)
 
 
 def _remove_abandoned_drafts(target: Path) -> None:
-    """A power failure leaves a draft behind. A recent one may belong to a process that is still at work."""
+    """Remove the drafts that a power failure left. A recent one may belong to a process that is still at work."""
     for draft in target.parent.glob(f".{glob.escape(target.name)}.????????.draft"):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
@@ -133,7 +137,7 @@ def _remove_abandoned_drafts(target: Path) -> None:
 
 
 def _swap_in(draft: Path, target: Path) -> None:
-    """Afterwards the old bundle, if there was one, lies at the draft's path."""
+    """Move the draft to the target. The old bundle, if there was one, ends up at the draft's path."""
     if not target.exists():
         draft.rename(target)
     elif not _exchange(draft, target):
@@ -154,6 +158,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def cache_folder() -> Path:
+    """Return the folder in which edgekit keeps what it can make again."""
     if chosen := os.environ.get("EDGEKIT_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgekit"

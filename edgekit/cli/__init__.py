@@ -73,7 +73,7 @@ def _options(
 
 
 def _refuse_cameras(arguments: Sequence[str]) -> None:
-    """Before one can be quoted in a message, or become a file's name. `detect` checks its own."""
+    """Refuse a camera's address before its password can reach a message or a file's name. `detect` checks its own."""
     if "detect" in arguments[:1]:
         return
     for before, argument in pairwise(["", *arguments]):

@@ -89,7 +89,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
     if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
         notes += diagnostics.on_frame_size(network, resizable, calibration.sizes)
     blockers = operators.find_blockers(network.proto)
-    report = {
+    report: Any = {
         "precision": precision,
         "checked": evidence.report,
         **forms.report,

@@ -63,7 +63,7 @@ class SpooledFiles(MutableMapping[str, bytes]):
 
 @contextmanager
 def storing() -> Iterator[None]:
-    """For writing to the temporary folder."""
+    """Turn a failure to write to the temporary folder into an InputError."""
     try:
         yield
     except OSError as error:
