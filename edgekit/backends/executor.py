@@ -1,4 +1,4 @@
-"""The narrow interface between the CUDA pipeline and whatever runs the network."""
+"""The narrow interface between a pipeline and whatever runs the network."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +10,8 @@ Tensors = Mapping[str, NDArray[Any]]
 
 
 class TensorType(NamedTuple):
+    """The shape and type of one of a network's inputs or outputs."""
+
     shape: tuple[int, ...]  # without the batch axis
     dtype: np.dtype[Any]
 
@@ -20,7 +22,7 @@ class Device(Protocol):
     stream: int
 
     def memory(self, size: int) -> Any:
-        """Device memory with a `ptr`, which lasts until it is dropped."""
+        """Allocate device memory. The result has a `ptr`, and is freed when it is dropped."""
 
 
 class Signature(Protocol):
@@ -31,10 +33,17 @@ class Signature(Protocol):
     fixed_batch: int | None  # None: the batch axis is free
 
 
+class CpuExecutor(Signature, Protocol):
+    """A network on the CPU. Several threads may run it at once."""
+
+    def run(self, feed: Tensors) -> dict[str, NDArray[Any]]:
+        """Run the network on a batch, and return every output by name."""
+
+
 class Executor(Signature, Protocol):
     """A network on a GPU."""
 
-    capturable: bool  # in a CUDA graph
+    capturable: bool  # whether its runs can be captured in a CUDA graph
 
     def bind(self, batch: int, pointers: Mapping[str, int]) -> Callable[[int], None]:
         """Tie every tensor to dense device memory. The result enqueues one run on the stream that it is given."""

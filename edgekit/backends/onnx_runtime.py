@@ -1,9 +1,8 @@
-"""Running a graph on the CPU, through ONNX Runtime."""
+"""The ONNX Runtime back end, which runs graphs on the CPU for the runtime and for the compiler."""
 
 import functools
 import os
 import platform
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.backends.backend import Backend, LoadedGraph, cpu_graph
 from edgekit.backends.executor import Tensors, TensorType
-from edgekit.device.children import child_environment
+from edgekit.bundle import Bundle
+from edgekit.device.children import run_python
 from edgekit.device.jetson import ROOT, find_jetson, read
 from edgekit.errors import EdgekitError, InferenceError
 
@@ -20,11 +21,22 @@ _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 _FATAL_ONLY = 4
 
 
+class OnnxRuntimeBackend(Backend):
+    """Runs a bundle's CPU graph with ONNX Runtime."""
+
+    def load(self, bundle: Bundle) -> LoadedGraph:
+        """Load the CPU graph."""
+        graph = cpu_graph(bundle)
+        return LoadedGraph(graph, Session(bundle.read(graph.file)))
+
+
 def usable_cores() -> int:
+    """Count the CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def import_onnxruntime() -> Any:
+    """Import ONNX Runtime with its telemetry off, unless the import would abort this process."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # newer versions would upload usage events
     check_onnxruntime()
     import onnxruntime
@@ -64,7 +76,7 @@ class Session:
         self.fixed_batch = batch if isinstance(batch, int) else None
 
     def run(self, feed: Tensors) -> dict[str, NDArray[Any]]:
-        """Every output by name. Inputs are cast to the types that the graph takes."""
+        """Run the graph and return every output by name. Inputs are cast to the types that the graph takes."""
         typed = {name: feed[name].astype(tensor.dtype, copy=False) for name, tensor in self.inputs.items()}
         typed |= {name: feed[name] for name in self._optional if name in feed}
         try:
@@ -80,8 +92,8 @@ def _type_of(tensor: Any) -> TensorType:
 
 
 _CPUS = "sys/devices/system/cpu"
-# Some versions abort on import, and others in their first session. A core dump of that would only be litter.
-_TRIAL = """
+# Some versions abort on import, and others in their first session. The limit prevents a core dump of that.
+_CRASH_TEST = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 import onnxruntime
@@ -97,22 +109,22 @@ class OfflineCoresError(EdgekitError):
 
 @functools.cache
 def has_offline_cores(root: Path = ROOT) -> bool:
-    """Only ARM counts: ONNX Runtime copes with offline cores on other processors."""
+    """Tell whether an ARM processor has cores switched off. ONNX Runtime copes with that on other processors."""
     present, online = (read(root / _CPUS / name) for name in ("present", "online"))
     return platform.machine() == "aarch64" and present != online
 
 
 def check_onnxruntime(root: Path = ROOT) -> None:
-    """Call this before anything that imports ONNX Runtime, as onnxsim does."""
+    """Raise OfflineCoresError if ONNX Runtime would abort. Call this before importing it, or onnxsim."""
     if has_offline_cores(root) and _aborts():
         raise OfflineCoresError(
             "This version of ONNX Runtime crashes while CPU cores are switched off. Converting and the device 'cpu'"
-            f" need it; running a bundle on the GPU does not. {_switch_on(root)}, or leave the cores off and run"
-            f" `pip install '{_WORKING_VERSION}'`."
+            f" need it; running a bundle on the GPU does not. {_advice_to_enable_cores(root)}, or leave the cores off"
+            f" and run `pip install '{_WORKING_VERSION}'`."
         )
 
 
-def _switch_on(root: Path) -> str:
+def _advice_to_enable_cores(root: Path) -> str:
     jetson = find_jetson(root)
     if not jetson:
         return f"Run `sudo chcpu --enable {read(root / _CPUS / 'present').strip()}`"
@@ -123,8 +135,7 @@ def _switch_on(root: Path) -> str:
 
 @functools.cache
 def _aborts() -> bool:
+    """Try ONNX Runtime in a child process, and tell whether a signal ended it."""
     from edgekit.sample import MODEL
 
-    command = [sys.executable, "-c", _TRIAL, str(MODEL)]
-    trial = subprocess.run(command, cwd=os.sep, env=child_environment(), capture_output=True, check=False)
-    return trial.returncode < 0
+    return run_python(_CRASH_TEST, MODEL).returncode < 0

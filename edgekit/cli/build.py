@@ -1,3 +1,5 @@
+"""`edgekit build`"""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +17,7 @@ def command(
 ) -> None:
     """Build and verify this machine's TensorRT engine."""
     from edgekit.bundle import Bundle, with_one_version
-    from edgekit.runtime.build import build_engine, refuse_fallback
+    from edgekit.runtime.engine_build import build_engine, refuse_fallback
 
     with console.progress_bar() as progress:
         lines = with_one_version(bundle, lambda opened: build_engine(opened, progress, dla))

@@ -30,8 +30,7 @@ def command(
             check = {"name": "loading", "passed": False, "text": console.plain(error)}
             console.print_json(_report("FAIL", checks=[check]))
         raise EdgekitError(f"FAIL: {error}") from None
-    graph, record = loaded.graph, loaded.record
-    fallback, warnings = (record.fallback, record.warnings) if record else ((), ())
+    graph = loaded.graph
     if as_json:
         console.print_json(
             _report(
@@ -41,8 +40,8 @@ def command(
                 device=loaded.device,
                 checks=[asdict(check) for check in verdict.checks],
                 not_checked=verdict.not_checked,
-                fallback=fallback,
-                warnings=warnings,
+                fallback=loaded.fallback,
+                warnings=loaded.warnings,
             )
         )
     else:
@@ -62,7 +61,7 @@ def command(
 
 
 def _report(verdict: str, **known: Any) -> dict[str, Any]:
-    """The same keys whatever went wrong."""
+    """Return the JSON report, which has the same keys whatever went wrong."""
     absent = dict.fromkeys(("graph", "precision", "device"))
     lists: dict[str, Any] = dict.fromkeys(("checks", "not_checked", "fallback", "warnings"), ())
     return {"verdict": verdict, "passed": verdict == "PASS"} | absent | lists | known

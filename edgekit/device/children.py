@@ -42,8 +42,8 @@ def run_python(
     Raises:
         subprocess.TimeoutExpired: It ran for more than `timeout` seconds, and was killed.
     """
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with start_python(code, *arguments, text=True, errors="replace", **streams | options) as child:
+    options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with start_python(code, *arguments, text=True, errors="replace", **options) as child:
         try:
             output, errors = child.communicate(timeout=timeout)
         finally:

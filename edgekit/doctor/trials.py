@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from edgekit import sample
+from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
 from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.pipeline import convert
 from edgekit.device import find_gpu
@@ -13,7 +14,7 @@ from edgekit.doctor.checks import Finding
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import EdgekitError
 from edgekit.progress import Progress, tracked
-from edgekit.runtime.build import build_engine
+from edgekit.runtime.engine_build import build_engine
 from edgekit.runtime.loading import verify
 
 _PRECISIONS = ("fp32", "fp16", "int8")
@@ -44,12 +45,12 @@ def _try_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
     )
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
-    fallback = loaded.record.fallback if loaded.record else ()
-    return verdict.passed, " ".join([*fallback, text])
+    return verdict.passed, " ".join([*loaded.fallback, text])
 
 
 def _try_plugin(folder: Path, layer: str) -> tuple[bool, str]:
     """A plugin layer is recorded only if the engine passed its self-test and the engine inspector lists the layer."""
     bundle = plugin_bundle(layer, folder / layer)
-    lines, record = build_engine(bundle), verify(bundle)[0].record
-    return bool(record and record.plugin_layers), " ".join([*(record.fallback if record else ()), *lines])
+    lines, record = build_engine(bundle), TensorRTBackend(find_gpu()).find_engine(bundle).record
+    verify(bundle)
+    return bool(record.plugin_layers), " ".join([*record.fallback, *lines])

@@ -10,10 +10,10 @@ import pytest
 
 import edgekit
 from edgekit import sample
+from edgekit.backends.backend import cpu_graph
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Bundle
 from edgekit.media.images import find_images
-from edgekit.runtime.loading import cpu_graph
 from edgekit.runtime.preprocess import feed_of
 from tests.aarch64.conftest import WORKS_WITH_CORES_OFF
 from tests.support.cli import run_cli
@@ -31,9 +31,8 @@ print(json.dumps([platform.machine(), platform.python_version(), cv2.__version__
 """
 ON_THE_GPU = """
 import sys, cv2, numpy
-from edgekit.backends.tensorrt import builder, executor
 from edgekit.bundle import Bundle
-from edgekit.runtime.build import worker
+from edgekit.runtime import engine_build
 from tests.support.backends import FixedExecutor, detector_with, new_gpu
 
 bundle, gpu = Bundle.open(sys.argv[1]), new_gpu("emulated")

@@ -5,8 +5,10 @@ import pytest
 
 import edgekit
 from edgekit import Engine, Enhancer, Segmenter
+from edgekit.backends.backend import GpuLoader
 from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe, Scaling
 from edgekit.errors import EdgekitError, InferenceError, InputError
+from edgekit.runtime import engine_build
 from edgekit.tasks.dense.maps import Maps
 from edgekit.tasks.dense.resizing import resize_maps
 from tests.support import task_toys as toys
@@ -178,12 +180,8 @@ def test_reload_fork_and_close_are_the_detectors(bundles, backend, tmp_path, mon
 
 @pytest.mark.parametrize("kind", [Segmenter, Enhancer, Engine])
 def test_a_new_engine_is_tried_on_its_self_test(bundles, kind, monkeypatch):
-    from edgekit.runtime.build import worker
-
-    monkeypatch.setattr(worker, "_TIMED_RUNS", 1)
-    monkeypatch.setattr(worker, "_USUAL_FRAME", (12, 8))
+    monkeypatch.setattr(engine_build, "_TIMED_RUNS", 1)
+    monkeypatch.setattr(engine_build, "_USUAL_FRAME", (12, 8))
     gpu, bundle = toys.EmulatedGpu(), bundles[kind]
-    trial = worker.try_out(
-        gpu, lambda: toys.HostExecutor(gpu, bundle.read("model.onnx")), bundle, *bundle.manifest.graphs
-    )
-    assert trial.error < 0.005
+    loader = GpuLoader(gpu, lambda: toys.HostExecutor(gpu, bundle.read("model.onnx")))
+    assert engine_build.verify_engine(bundle, *bundle.manifest.graphs, loader).error < 0.005

@@ -13,11 +13,11 @@ from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.doctor import plugin_bundles
-from edgekit.runtime.build import build_engine, usable_engine
+from edgekit.runtime.engine_build import build_engine
 from tests.backends.running import engine_outputs
+from tests.backends.variants import engine_of
 from tests.support.cli import run_cli
 from tests.support.nets import altered_sample
-from tests.support.orin import ORIN
 from tests.support.task_toys import bundle_of, policy
 from tests.support.toys import locator, picture, toy_bundle
 
@@ -84,7 +84,7 @@ def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(
     weak = orin.noted("build")[1]
     assert {"FP16", "INT8"} < set(weak["flags"])
     assert 4 <= len(weak["fp32"]) < 10
-    assert "dequantize" in usable_engine(Bundle.open(tmp_path / "b"), ORIN, build=False).record.fallback[0]
+    assert "dequantize" in engine_of(Bundle.open(tmp_path / "b")).record.fallback[0]
 
 
 def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin):

@@ -7,12 +7,11 @@ import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.backends.tensorrt import engine_cache as store
 from edgekit.backends.tensorrt import library
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.dla import Dla, calibration_cache, check_dla
+from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
 from edgekit.errors import EngineError
-from edgekit.runtime.build import variants
 from tests.backends.variants import toy_with
 from tests.support.cli import run_cli
 from tests.support.nets import detector
@@ -42,7 +41,12 @@ def test_only_tensorrt_10_is_weakly_typed_and_only_when_asked(orin, version, wea
 def test_on_10_3_a_dla_gets_our_ranges_and_lists_what_falls_back(orin):
     dla = Dla(1, {"image": 127.0})
     _, flags = built_with(orin, "10.3.0", weak_types=("fp16", "int8"), dla=dla)
-    assert (flags, orin.noted("build")[0]["dla"], dla.fell_back) == ({"INT8", "FP16", "GPU_FALLBACK"}, 1, ["node_of_y"])
+    assert (flags, orin.noted("build")[0]["dla"]) == ({"INT8", "FP16", "GPU_FALLBACK"}, 1)
+    assert dla.gpu_layers == ["node_of_y"]
+        {"INT8", "FP16", "GPU_FALLBACK"},
+        1,
+        ["node_of_y"],
+    )
     assert orin.noted("scales")[0]["scales"] == {"image": 1.0}
 
 
@@ -102,7 +106,7 @@ def test_convert_gives_every_tensor_a_range_and_each_version_its_graphs(tmp_path
         ("11.4.1", ["model.onnx", "int8-fp32.onnx", "fp16.onnx"]),
     ):
         orin.set(version=version)
-        assert [graph.file for graph in variants.graphs_for(bundle, store.Target(None, version, 0))] == files
+        assert [graph.file for graph in TensorRTBackend(None, 0).variants(bundle)] == files
 
 
 @pytest.mark.parametrize(

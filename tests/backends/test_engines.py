@@ -9,6 +9,8 @@ from dataclasses import replace
 import pytest
 
 import edgekit
+from edgekit.backends import defaults
+from edgekit.backends.backend import VerificationRun
 from edgekit.backends.tensorrt import engine_cache as store
 from edgekit.backends.tensorrt import library
 from edgekit.backends.tensorrt.builder import build_plan, workspace_for
@@ -16,15 +18,15 @@ from edgekit.bundle import Bundle, GraphVariant, sha256
 from edgekit.bundle.reader import checksum
 from edgekit.device import available_memory, find_gpu
 from edgekit.errors import BundleError, EngineError
-from edgekit.runtime import loading
-from edgekit.runtime.build import build_engine, build_if_possible, building, usable_engine
-from tests.backends.variants import toy_with
+from edgekit.runtime import engine_build
+from edgekit.runtime.engine_build import build_engine, build_if_possible
+from tests.backends.variants import engine_of, toy_with
 from tests.support.cli import run_cli
 from tests.support.orin import ORIN
 from tests.support.toys import locator, picture, toy_bundle
 
-TARGET = store.Target(ORIN, "TensorRT 10.3.0")
-TRIAL = store.Trial(0.0, 1.0, False)
+TARGET = store.EngineTarget(ORIN, "TensorRT 10.3.0")
+VERIFIED = VerificationRun(0.0, 1.0, False)
 
 needs_a_builder = pytest.mark.skipif(not library.installed_module(), reason="no TensorRT or TensorRT-RTX")
 
@@ -34,9 +36,9 @@ def bundle(tmp_path):
     return toy_bundle(tmp_path / "toy.edgekit")
 
 
-def add_engine(bundle, target=TARGET, trial=TRIAL):
+def add_engine(bundle, target=TARGET, verification=VERIFIED):
     graph = bundle.manifest.graphs[0]
-    record = store.EngineRecord(target, graph, bundle.manifest.files[graph.file], sha256(b"a real plan"), trial)
+    record = store.EngineRecord(target, graph, bundle.manifest.files[graph.file], sha256(b"a real plan"), verification)
     return store.save(store.writable_folder(bundle), b"a real plan", record).path
 
 
@@ -70,15 +72,15 @@ def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path, caplog):
 
 
 def test_with_no_tensorrt_the_message_says_how_to_build_on_the_device(bundle, monkeypatch):
-    monkeypatch.setattr(building, "installed_module", lambda: None)
+    monkeypatch.setattr(engine_build, "installed_module", lambda: None)
     (line,) = build_if_possible(bundle)
     assert "`edgekit build`" in line
 
 
 def test_a_gpu_with_no_tensorrt_raises_instead_of_using_the_cpu(bundle, monkeypatch):
-    monkeypatch.setattr(loading, "find_gpu", lambda: ORIN)
+    monkeypatch.setattr(defaults, "find_gpu", lambda: ORIN)
     monkeypatch.setattr(library, "installed_module", lambda: None)
-    monkeypatch.setattr(building, "load_tensorrt", library.load_tensorrt.__wrapped__)
+    monkeypatch.setattr(store, "load_tensorrt", library.load_tensorrt.__wrapped__)
     with pytest.raises(EngineError, match="TensorRT is not installed"):
         edgekit.Detector(bundle)
 
@@ -106,19 +108,18 @@ def test_int8_is_timed_against_fp16(tmp_path, orin, slow, faster):
 
 
 def test_a_missing_engine_is_built_once_with_the_reason_logged(bundle, orin, caplog):
-    add_engine(bundle, store.Target(ORIN, "TensorRT 10.16.2"))
+    add_engine(bundle, store.EngineTarget(ORIN, "TensorRT 10.16.2"))
     with caplog.at_level(logging.WARNING, "edgekit"):
-        built = usable_engine(bundle, ORIN, build=True)
+        edgekit.Detector(bundle).close()
     assert "was built by TensorRT 10.16.2, and this is TensorRT 10.3.0" in caplog.text
-    assert usable_engine(bundle, ORIN, build=False) == built
+    edgekit.Detector(bundle).close()
+    assert len(orin.noted("build")) == 1
 
 
 def test_a_read_only_bundle_keeps_its_engine_in_the_users_cache(bundle, orin, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root can write anywhere
-    built = usable_engine(bundle, ORIN, build=True)
-    assert built.path.is_relative_to(os.environ["EDGEKIT_CACHE"])
-    assert usable_engine(bundle, ORIN, build=False) == built
-    built.path.unlink()
+    edgekit.Detector(bundle).close()
+    assert engine_of(bundle).path.is_relative_to(os.environ["EDGEKIT_CACHE"])
 
 
 @pytest.mark.parametrize(
@@ -131,13 +132,21 @@ def test_a_read_only_bundle_keeps_its_engine_in_the_users_cache(bundle, orin, mo
         (lambda b: add_engine(b).write_bytes(b""), "is empty"),
         (lambda b: add_engine(b).write_bytes(b.read("model.onnx")), "an ONNX file"),
         (lambda b: add_engine(b).with_suffix(".json").unlink(), "no readable record"),
-        (lambda b: add_engine(b, trial=None), "never been verified"),
+        (lambda b: add_engine(b, verification=None), "never been verified"),
     ],
 )
 def test_an_engine_that_does_not_fit_is_refused_before_tensorrt_sees_it(bundle, orin, spoil, message):
     spoil(bundle)
     with pytest.raises(EngineError, match=f"{message}.*edgekit build"):
-        usable_engine(bundle, ORIN, build=False)
+        engine_of(bundle)
+
+
+def test_a_record_keeps_the_json_keys_of_the_first_release(bundle):
+    path = add_engine(bundle).with_suffix(".json")
+    fields = json.loads(path.read_text())
+    assert fields["trial"] == {"error": 0, "network_ms": 1, "mapped_input": False, "verdict": "PASS"}
+    path.write_text(json.dumps(fields | {"fell_back": ["softmax"]}))
+    assert store.find(bundle, TARGET).record.gpu_layers == ("softmax",)
 
 
 def test_a_cached_engine_is_found_under_the_name_that_the_first_release_gave_its_folder(bundle):

@@ -3,18 +3,17 @@
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import edgekit
 from edgekit.backends.tensorrt import engine_cache as store
-from edgekit.runtime.build import build_engine, usable_engine
-from tests.backends.test_engines import TARGET, TRIAL
-from tests.backends.variants import toy_with
+from edgekit.runtime.engine_build import build_engine
+from tests.backends.test_engines import TARGET, VERIFIED
+from tests.backends.variants import engine_of, toy_with
 from tests.support.cli import run_cli
-from tests.support.orin import ORIN
 
 
 @pytest.fixture
@@ -29,19 +28,19 @@ def said_at_load(bundle, caplog, **options):
 
 
 def record_of(bundle):
-    return usable_engine(bundle, ORIN, build=False).record
+    return engine_of(bundle).record
 
 
 def add_engine(bundle, graph, folder=None):
     """With the fields that the first release recorded."""
-    record = store.EngineRecord(TARGET, graph, bundle.manifest.files[graph.file], store.sha256(b"a plan"), TRIAL)
+    record = store.EngineRecord(TARGET, graph, bundle.manifest.files[graph.file], store.sha256(b"a plan"), VERIFIED)
     path = store.save(folder or store.writable_folder(bundle), b"a plan", record).path.with_suffix(".json")
     fields = json.loads(path.read_text())
     del fields["fallback"], fields["warnings"], fields["plugin_layers"], fields["graph"]["fp32_tensors"]
     path.write_text(json.dumps(fields))
 
 
-def test_a_fallback_is_told_at_each_load_until_a_build_recovers_the_first_variant(bundle, orin, caplog):
+def test_a_fallback_is_logged_at_each_load_until_a_build_recovers_the_first_variant(bundle, orin, caplog):
     orin.set(faults={"fp16": "killed"})
     code, out, err = run_cli("build", bundle.path)
     assert (code, "built model.onnx" in out, "is a fallback" in err) == (1, True, True)
@@ -73,7 +72,7 @@ def test_the_first_detector_falls_back_aloud_from_an_engine_that_is_wrong(bundle
     assert [build["graph"] for build in orin.noted("build")] == ["fp16", "locator"]
 
 
-def test_a_fallback_can_be_accepted_and_is_still_told(bundle, orin):
+def test_a_fallback_can_be_accepted_and_is_still_logged(bundle, orin):
     orin.set(faults={"fp16": "refused"})
     code, _, err = run_cli("build", bundle.path, "--allow-fallback")
     assert (code, "Could not find any implementation" in err) == (0, True)
@@ -102,7 +101,7 @@ def test_an_engine_gives_way_when_its_variant_no_longer_passes_the_self_test(bun
     assert record_of(bundle).graph.file == "model.onnx"
 
 
-def test_tensorrts_warnings_are_recorded_once_and_told_at_each_load(bundle, orin, caplog):
+def test_tensorrts_warnings_are_recorded_once_and_logged_at_each_load(bundle, orin, caplog):
     orin.set(faults={"*": "warns"})
     assert run_cli("build", bundle.path).code == 0
     assert record_of(bundle).warnings == (

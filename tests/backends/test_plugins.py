@@ -6,19 +6,19 @@ import numpy as np
 import onnx
 import pytest
 
-from edgekit.backends.tensorrt.plugin_layers import Plugins
+from edgekit.backends.tensorrt.builder import Plugins
 from edgekit.bundle import Bundle, publishing, write_bundle
 from edgekit.compiler import fusion
-from edgekit.doctor import trials
+from edgekit.doctor import verifications
 from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
 from edgekit.errors import InputError
 from edgekit.progress import silent
-from edgekit.runtime.build import build_engine, usable_engine
+from edgekit.runtime.engine_build import build_engine
 from tests.backends.running import engine_outputs
 from tests.backends.test_fallback import add_engine
+from tests.backends.variants import engine_of
 from tests.layers import builds
 from tests.support.cli import run_cli
-from tests.support.orin import ORIN
 
 # The function's input `x` is also the name of a tensor outside it.
 USERS = """
@@ -52,7 +52,7 @@ def first_release(bundle, tmp_path):
 
 
 def record_of(bundle):
-    return usable_engine(bundle, ORIN, build=False).record
+    return engine_of(bundle).record
 
 
 def test_a_users_plugin_runs_and_no_function_is_left_to_capture_a_name(orin, tmp_path):
@@ -102,9 +102,9 @@ def test_without_the_library_the_engine_says_so_and_is_a_fallback_once_the_libra
 def test_doctor_passes_a_plugin_only_if_the_inspector_lists_it(orin, monkeypatch, fault):
     orin.install_plugins()
     orin.set(faults={"*": fault})
-    monkeypatch.setattr(trials, "EXAMPLES", ["RealFft2"])
-    monkeypatch.setattr(trials, "_PRECISIONS", ())
-    [finding] = trials.run_trials(True, silent)
+    monkeypatch.setattr(verifications, "EXAMPLES", ["RealFft2"])
+    monkeypatch.setattr(verifications, "_PRECISIONS", ())
+    [finding] = verifications.run_verifications(True, silent)
     assert (finding.status == "problem") == ("does not list the plugin layer" in finding.text) == bool(fault)
 
 

@@ -1,7 +1,13 @@
-"""Toy bundles with several graph variants, which the stand-in's faults tell apart by name."""
+"""Toy bundles with several graph variants, which the stand-in's faults tell apart by name, and their engines."""
 
+from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
 from edgekit.bundle import GraphVariant
+from tests.support.orin import ORIN
 from tests.support.toys import locator, toy_bundle
+
+
+def engine_of(bundle):
+    return TensorRTBackend(ORIN).find_engine(bundle)
 
 
 def toy_with(path, *precisions, network=None):

@@ -18,11 +18,13 @@ from hypothesis import strategies as st
 
 import edgekit
 from edgekit import sample
+from edgekit.backends.backend import VerificationRun
 from edgekit.backends.tensorrt import engine_cache as store
+from edgekit.backends.tensorrt import tensorrt_backend
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.bundle import Bundle
 from edgekit.bundle.reader import CHECKSUM, checksum
-from edgekit.runtime.build import build_engine, building
+from edgekit.runtime.engine_build import build_engine
 from edgekit.runtime.loading import verify
 from tests.conftest import ROOT
 from tests.support.cli import run_cli
@@ -111,16 +113,16 @@ def test_a_full_disk_at_each_write_keeps_the_old_bundle(bundle, monkeypatch, wri
 
 @pytest.mark.parametrize("write", [1, 2])
 def test_a_full_disk_while_saving_an_engine_keeps_the_old_engine(bundle, monkeypatch, write):
-    target, graph = store.Target(None, "TensorRT 10.3.0"), bundle.manifest.graphs[0]
+    target, graph = store.EngineTarget(None, "TensorRT 10.3.0"), bundle.manifest.graphs[0]
 
     def build(plan):
         record = store.EngineRecord(
-            target, graph, bundle.manifest.files[graph.file], store.sha256(plan), store.Trial(0, 1, False)
+            target, graph, bundle.manifest.files[graph.file], store.sha256(plan), VerificationRun(0, 1, False)
         )
-        monkeypatch.setattr(building, "_first_that_works", lambda *_: (plan, record))
+        monkeypatch.setattr(tensorrt_backend, "build_variant", lambda *_: (plan, record))
         build_engine(bundle)
 
-    monkeypatch.setattr(building, "this_target", lambda *_: target)
+    monkeypatch.setattr(store, "current_target", lambda *_: target)
     build(b"old")
     full_disk_at(monkeypatch, write)
     with pytest.raises(edgekit.EdgekitError, match="No space left"):

@@ -6,10 +6,11 @@ from unittest import mock
 import numpy as np
 import onnx
 
+from edgekit.backends import onnx_runtime
+from edgekit.backends.backend import cpu_graph
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.fp16 import to_half, with_half_rounding
 from edgekit.compiler.network import Network
-from edgekit.runtime import loading
 from edgekit.tasks.detection.decode import channels_of
 from tests.support.cli import run_cli
 from tests.support.roundings import with_half_accumulation, with_tf32
@@ -58,7 +59,7 @@ def right_engine(bundle, kind):
 def verdict_on(bundle, precision=None, model=None, on_input=None, on_outputs=None):
     """What `verify --json` says if the first variant of this precision is loaded, and computes as described."""
     graphs = [one for one in bundle.manifest.graphs if one.precision == precision and not one.plugins]
-    graph = graphs[0] if graphs else loading.cpu_graph(bundle)
+    graph = graphs[0] if graphs else cpu_graph(bundle)
 
     class Engine(Session):
         def __init__(self, content):
@@ -71,7 +72,7 @@ def verdict_on(bundle, precision=None, model=None, on_input=None, on_outputs=Non
                 on_outputs(outputs)
             return outputs
 
-    with mock.patch.multiple(loading, Session=Engine, cpu_graph=lambda _: graph):
+    with mock.patch.multiple(onnx_runtime, Session=Engine, cpu_graph=lambda _: graph):
         code, out, _ = run_cli("verify", bundle.path, "--device", "cpu", "--json")
     report = json.loads(out)
     assert (code, report["verdict"]) == ((0, "PASS") if report["passed"] else (1, "FAIL"))

@@ -1,23 +1,37 @@
-"""An ONNX graph to a TensorRT plan. Precision is in the graph, so the builder is given none."""
+"""Building a TensorRT plan from an ONNX graph, which holds its own precision."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgekit.backends.tensorrt.dla import Dla, configure, prepare_parser
-from edgekit.backends.tensorrt.library import load_tensorrt
-from edgekit.backends.tensorrt.plugin_layers import Plugins, load_libraries, parsed_plugin_layers
+from edgekit.backends.tensorrt.dla import Dla, configure_dla
+from edgekit.backends.tensorrt.library import TensorRT, load_tensorrt
 from edgekit.bundle import write_file
 from edgekit.device import available_memory
 from edgekit.errors import EngineError
 from edgekit.progress import Progress, silent
 
+BODIES_REPLACE_PLUGINS = (
+    "the graph holds its layers' standard-op bodies, which this TensorRT runs in place of their plugins."
+    " Convert the model again"
+)
+
 _SMALLEST_WORKSPACE, _LARGEST_WORKSPACE = 64 << 20, 4 << 30
+_FUNCTION_MARK = "| Local Function: "  # in the metadata that the parser gives a layer
+
+
+@dataclass
+class Plugins:
+    """The plugin libraries that a build loads and stores in the plan."""
+
+    libraries: Sequence[Path]
+    layers: list[str] = field(default_factory=list)  # the build fills in the names of the plugin layers
 
 
 def workspace_for(available: int | None, small: bool = False) -> int:
-    """Half of the free memory: the builder, the weights and the system need the rest. A small one is an eighth."""
+    """Return the builder's workspace in bytes: half of the free memory, or an eighth if `small`."""
     usual = _LARGEST_WORKSPACE if available is None else min(available // 2, _LARGEST_WORKSPACE)
     return max(usual // 4 if small else usual, _SMALLEST_WORKSPACE)
 
@@ -34,9 +48,9 @@ def build_plan(
     timing_cache: Path | None = None,
     progress: Progress = silent,
 ) -> bytes:
-    """A free batch axis takes from 1 to `batch` images. Plugin libraries are stored inside the plan.
+    """Build a serialized engine in this process. A free batch axis takes from 1 to `batch` samples.
 
-    `weak_types` ("int8", "fp16") are those that TensorRT 10 may choose by itself, except for the nodes that give
+    `weak_types` ("int8", "fp16") are the types that TensorRT 10 may choose by itself, except for the nodes that produce
     `fp32_tensors`. Later versions follow the graph.
     """
     tensorrt = load_tensorrt()
@@ -46,33 +60,33 @@ def build_plan(
     builder = trt.Builder(tensorrt.logger)
     config = builder.create_builder_config()
     if plugins:
-        load_libraries(tensorrt, builder, config, plugins)
+        _load_plugin_libraries(tensorrt, builder, config, plugins)
     network = builder.create_network(0 if weakly_typed else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, tensorrt.logger)
-    if dla:
-        prepare_parser(tensorrt, parser)
+    if dla and not tensorrt.has_weak_typing:
+        parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
     if not parser.parse(model):
         causes = dict.fromkeys(str(parser.get_error(index)).strip() for index in range(parser.num_errors))
         raise EngineError(f"{tensorrt.name} could not parse the graph: {'; '.join(causes)}")
 
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     if plugins:
-        plugins.layers = parsed_plugin_layers(tensorrt, layers)
+        plugins.layers = _parsed_plugin_layers(tensorrt, layers)
     if weakly_typed and "int8" in weak_types:
         config.set_flag(trt.BuilderFlag.INT8)
     if weakly_typed and "fp16" in weak_types:
         config.set_flag(trt.BuilderFlag.FP16)
         if fp32_tensors:
-            keep_in_fp32(trt, config, layers, fp32_tensors)
-    calibrator = configure(tensorrt, layers, config, dla) if dla else None
+            _keep_in_fp32(trt, config, layers, fp32_tensors)
+    calibrator = configure_dla(tensorrt, layers, config, dla) if dla else None
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_for(available_memory(), small_workspace))
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    config.progress_monitor = monitor = _monitor(trt, progress)
+    config.progress_monitor = monitor = _progress_monitor(trt, progress)
     _add_batch_profiles(builder, network, config, batch, dla is not None)
-    timing_cache = None if tensorrt.is_rtx else timing_cache  # TensorRT-RTX times nothing
-    heard = len(tensorrt.warnings)
+    timing_cache = None if tensorrt.is_rtx else timing_cache  # TensorRT-RTX does not time tactics
+    warning_count = len(tensorrt.warnings)
     timings = _attach_timings(config, timing_cache) if timing_cache else None
-    del tensorrt.warnings[heard:]  # a complaint about the saved timings says nothing about the engine
+    del tensorrt.warnings[warning_count:]  # a complaint about the saved timings says nothing about the engine
 
     tensorrt.errors.clear()
     plan = builder.build_serialized_network(network, config)
@@ -80,14 +94,33 @@ def build_plan(
     if plan is None:
         raise tensorrt.failure("build the graph")
     if timing_cache and timings:
-        with suppress(OSError):  # it only saves time
+        with suppress(OSError):  # the cache only saves time
             timing_cache.parent.mkdir(parents=True, exist_ok=True)
             write_file(timing_cache, bytes(timings.serialize()))
     return bytes(plan)
 
 
+def _load_plugin_libraries(tensorrt: TensorRT, builder: Any, config: Any, plugins: Plugins) -> None:
+    if tensorrt.is_rtx:  # its parser would abort the process on a plugin layer
+        raise EngineError(f"{tensorrt.name} cannot build plugins")
+    for library in plugins.libraries:
+        if not builder.get_plugin_registry().load_library(str(library)):
+            raise tensorrt.failure(f"load the plugin library {library.name}")
+    config.plugins_to_serialize = [str(library) for library in plugins.libraries]
+
+
+def _parsed_plugin_layers(tensorrt: TensorRT, layers: Sequence[Any]) -> list[str]:
+    """Name the plugin layers. Raise if the parser passed over a plugin, which saves the minutes of a build."""
+    names = [layer.name for layer in layers if layer.type.name.startswith("PLUGIN")]
+    if any(_FUNCTION_MARK in layer.metadata for layer in layers):
+        raise EngineError(BODIES_REPLACE_PLUGINS)
+    if not names:
+        raise EngineError(f"{tensorrt.name} gave no layer to a plugin")
+    return names
+
+
 def _add_batch_profiles(builder: Any, network: Any, config: Any, batch: int, on_dla: bool) -> None:
-    """A profile is tuned for one size, so a single image has its own beside the full batch's. A DLA takes one shape."""
+    """Add a profile for the full batch and one for a single sample, as each is tuned for one size. A DLA takes one."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     if free := [tensor for tensor in inputs if tensor.shape[0] < 0]:
         for least, most in [(batch, batch)] if on_dla or batch == 1 else [(1, batch), (1, 1)]:
@@ -99,7 +132,7 @@ def _add_batch_profiles(builder: Any, network: Any, config: Any, batch: int, on_
 
 
 def _attach_timings(config: Any, path: Path) -> Any:
-    """The saved timings or, where they are absent, damaged or another device's, empty ones."""
+    """Attach the saved timing cache, or an empty one if that is absent, damaged or another device's."""
     with suppress(OSError):
         saved = config.create_timing_cache(path.read_bytes())
         if saved is not None and config.set_timing_cache(saved, False):
@@ -109,8 +142,8 @@ def _attach_timings(config: Any, path: Path) -> Any:
     return empty
 
 
-def _monitor(trt: Any, progress: Progress) -> Any:
-    """Reports nested phases as one figure, each inner phase being a share of its parent's step."""
+def _progress_monitor(trt: Any, progress: Progress) -> Any:
+    """Make a monitor that reports nested phases as one figure, each phase being a share of its parent's step."""
     phases: dict[str, list[int]] = {}
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
@@ -132,8 +165,8 @@ def _monitor(trt: Any, progress: Progress) -> Any:
     return Monitor()
 
 
-def keep_in_fp32(trt: Any, config: Any, layers: Sequence[Any], tensors: Iterable[str]) -> None:
-    """`tensors` are the nodes' outputs, by their names in the ONNX graph."""
+def _keep_in_fp32(trt: Any, config: Any, layers: Sequence[Any], tensors: Iterable[str]) -> None:
+    """Constrain to FP32 the layers of the ONNX nodes that produce these tensors."""
     producers = {tensor.name: layer for layer in layers for tensor in _outputs(layer)}
     quantizing = (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
@@ -152,7 +185,7 @@ def keep_in_fp32(trt: Any, config: Any, layers: Sequence[Any], tensors: Iterable
 
 
 def _layers_of_node(last: Any, producers: Mapping[str, Any]) -> Iterator[Any]:
-    """The parser can make several layers of one node. It gives them the same metadata, or none."""
+    """Yield the layers that the parser made of one node, given the last. They have the same metadata, or none."""
     waiting, seen, metadata = [last], set(), ""
     while waiting:
         layer = waiting.pop()
@@ -164,7 +197,7 @@ def _layers_of_node(last: Any, producers: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def _inputs(layer: Any) -> list[Any]:
-    """An optional input that is left out is None."""
+    """List a layer's inputs, without the optional ones that are left out."""
     return [tensor for index in range(layer.num_inputs) if (tensor := layer.get_input(index)) is not None]
 
 

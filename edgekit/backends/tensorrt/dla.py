@@ -11,13 +11,16 @@ from edgekit.errors import EngineError
 
 @dataclass
 class Dla:
+    """The DLA settings of one build."""
+
     core: int
     ranges: Mapping[str, float] | None = None  # each tensor's largest magnitude, for INT8 on TensorRT 10
-    fell_back: list[str] = field(default_factory=list)  # filled in by the build
+    gpu_layers: list[str] = field(default_factory=list)  # the build fills in the layers that the DLA leaves to the GPU
 
 
 def check_dla(tensorrt: TensorRT, core: int) -> None:
-    """TensorRT-RTX, for one, accepts the settings and ignores them."""
+    """Raise EngineError unless this TensorRT can use this DLA core."""
+    # TensorRT-RTX, for one, would accept the DLA settings and ignore them.
     if tensorrt.is_rtx or (10, 8) <= tensorrt.version <= (11, 4, 0) or tensorrt.version == (11, 5, 0):
         raise EngineError(
             f"{tensorrt.name} has no DLA support. Use JetPack 6.1 or 6.2 (TensorRT 10.3), or 7.2.2 (11.4.1),"
@@ -31,34 +34,29 @@ def check_dla(tensorrt: TensorRT, core: int) -> None:
         )
 
 
-def prepare_parser(tensorrt: TensorRT, parser: Any) -> None:
-    if not tensorrt.has_weak_typing:
-        trt = tensorrt.api
-        parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
-
-
-def configure(tensorrt: TensorRT, layers: Sequence[Any], config: Any, dla: Dla) -> Any:
-    """Returns what must stay alive through the build."""
+def configure_dla(tensorrt: TensorRT, layers: Sequence[Any], config: Any, dla: Dla) -> Any:
+    """Set up a build for the DLA. Return the INT8 calibrator, if any, which must stay alive through the build."""
     trt, calibrator = tensorrt.api, None
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = dla.core
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
     if dla.ranges:
         config.int8_calibrator = calibrator = _calibrator(trt, calibration_cache(dla.ranges, tensorrt.version))
-    dla.fell_back = [
+    dla.gpu_layers = [
         layer.name for layer in layers if layer.type != trt.LayerType.CONSTANT and not config.can_run_on_DLA(layer)
     ]
     return calibrator
 
 
 def calibration_cache(ranges: Mapping[str, float], version: tuple[int, ...]) -> bytes:
+    """Write tensors' ranges as scales, in the format of TensorRT's calibration cache."""
     major, minor, patch = version
     lines = [f"{name}: {struct.pack('>f', largest / 127).hex()}" for name, largest in ranges.items()]
     return "\n".join([f"TRT-{major * 10000 + minor * 100 + patch}-EntropyCalibration2", *lines, ""]).encode()
 
 
 def _calibrator(trt: Any, cache: bytes) -> Any:
-    """One that has no images: TensorRT takes every scale from its cache."""
+    """Make a calibrator with no images, so that TensorRT takes every scale from the cache."""
 
     class Calibrator(trt.IInt8EntropyCalibrator2):  # type: ignore[misc]
         def get_batch_size(self) -> int:

@@ -1,5 +1,7 @@
 """Running a TensorRT plan."""
 
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,11 +9,10 @@ import numpy as np
 
 from edgekit.backends.executor import Device, TensorType
 from edgekit.backends.tensorrt.library import load_tensorrt
-from edgekit.backends.tensorrt.plugin_layers import missing_layers
 
 
 class TensorRTExecutor:
-    """Its contexts share one block of activation memory, so their runs must all be on one stream."""
+    """A loaded engine. Its contexts share one block of activation memory, so their runs must all be on one stream."""
 
     def __init__(self, gpu: Device, plan: bytes, has_plugins: bool = False, dla: int | None = None) -> None:
         self._stream = gpu.stream
@@ -49,10 +50,26 @@ class TensorRTExecutor:
             self._resolve_output_shapes()
 
     def missing_layers(self, names: Iterable[str]) -> list[str]:
-        return missing_layers(self._tensorrt, self._engine, names)
+        """Return those of these layers that the engine inspector does not list.
+
+        The inspector's word for a plugin's type differs between versions, so a layer is found by name or metadata.
+        """
+        trt, inspector = self._tensorrt.api, self._engine.create_engine_inspector()
+        text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+        listed = json.loads(text, strict=False)["Layers"]  # control characters separate fused layers' metadata
+        computing = [entry for entry in listed if entry.get("LayerType") not in ("Reformat", "NoOp")]
+
+        def is_listed(name: str) -> bool:
+            numbered = re.compile(rf"{re.escape(name)}(_myl\d+_\d+)?( \[profile \d+\])?")
+            return any(
+                numbered.fullmatch(entry["Name"]) or f"[ONNX Layer: {name}]" in entry.get("Metadata", "")
+                for entry in computing
+            )
+
+        return [name for name in names if not is_listed(name)]
 
     def bind(self, batch: int, pointers: Mapping[str, int]) -> Callable[[int], None]:
-        """A captured graph freezes its context's state, so each binding has a context of its own."""
+        """Tie every tensor to device memory, in a new context, since a captured CUDA graph freezes its context."""
         context = self._context(batch)
         if not all(context.set_tensor_address(name, pointer) for name, pointer in pointers.items()):
             raise self._tensorrt.failure("bind the engine's tensors")
@@ -77,11 +94,11 @@ class TensorRTExecutor:
         return context
 
     def _profile_for(self, batch: int) -> int:
-        """The one that is tuned for this size, or else the first, which takes every size."""
+        """Return the profile that is tuned for this size, or else the first, which takes every size."""
         return next((index for index, (_, tuned, _) in enumerate(self._profiles) if tuned == batch), 0)
 
     def _resolve_output_shapes(self) -> None:
-        """After a reshape, a free batch can leave other axes unknown to the engine until a batch is chosen."""
+        """Ask a context for output sizes that the engine leaves unknown, as after a reshape with a free batch."""
         if any(size < 0 for tensor in self.outputs.values() for size in tensor.shape):
             context = self._context(self.fixed_batch or 1)
             for name, tensor in self.outputs.items():

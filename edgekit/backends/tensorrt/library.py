@@ -1,4 +1,4 @@
-"""Finding TensorRT, and hearing what it says."""
+"""Importing TensorRT, and collecting its errors and warnings."""
 
 import collections
 import functools
@@ -13,14 +13,13 @@ from edgekit.errors import EngineError
 
 log = logging.getLogger("edgekit.tensorrt")
 
-OLDEST = (10, 3)
-
+_OLDEST = (10, 3)
 _MOST_WARNINGS = 10
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 class TensorRT:
-    """The module, with the one logger that a process may give it."""
+    """The imported TensorRT module, with the one logger that a process may give it."""
 
     def __init__(self, api: Any) -> None:
         self.api = api
@@ -28,8 +27,8 @@ class TensorRT:
         self.version = tuple(int(part) for part in api.__version__.split(".")[:3])
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {api.__version__}"
         self.errors: collections.deque[str] = collections.deque(maxlen=100)
-        self.warnings: list[str] = []  # the first of each of the first few kinds, errors among them
-        if not self.is_rtx and self.version < OLDEST:
+        self.warnings: list[str] = []  # the first few distinct warnings and errors
+        if not self.is_rtx and self.version < _OLDEST:
             raise EngineError(f"{self.name} is too old. Upgrade to 10.3 or later, which on a Jetson is JetPack 6.1.")
         errors, warnings = self.errors, self.warnings
 
@@ -41,7 +40,7 @@ class TensorRT:
                 new = int(severity) <= int(api.ILogger.Severity.WARNING) and not _is_repeated(warning, warnings)
                 if new and len(warnings) < _MOST_WARNINGS:
                     warnings.append(warning)
-                shown = new and severity == api.ILogger.Severity.WARNING  # an error is told by whatever it fails
+                shown = new and severity == api.ILogger.Severity.WARNING  # `failure` reports the errors
                 log.log(logging.WARNING if shown else logging.DEBUG, "%s", warning)
 
         self.logger = Logger()
@@ -50,26 +49,29 @@ class TensorRT:
 
     @property
     def has_weak_typing(self) -> bool:
+        """Whether builder flags can choose the precision, as they can only on TensorRT 10."""
         return not self.is_rtx and self.version < (11, 0)
 
     def failure(self, what: str) -> EngineError:
-        """With the first and last errors since the previous failure. The first may be of a skipped tactic."""
+        """Make an error that quotes the last logged error, and the first, which may only concern a skipped tactic."""
         ends = dict.fromkeys((self.errors[0], self.errors[-1]) if self.errors else ["it gave no reason"])
         self.errors.clear()
         return EngineError(f"{self.name} could not {what}: {'; '.join(ends)}")
 
 
 def _is_repeated(warning: str, earlier: list[str]) -> bool:
-    """Where memory is short, TensorRT warns of each tactic that it skips, in lines that differ only in numbers."""
+    """Tell whether a warning differs from an earlier one only in numbers, as those of skipped tactics do."""
     return _NUMBER.sub("", warning) in (_NUMBER.sub("", one) for one in earlier)
 
 
 def installed_module() -> str | None:
+    """Return the name of the installed TensorRT module, or None, without importing it."""
     return next((name for name in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)), None)
 
 
 @functools.cache
 def load_tensorrt() -> TensorRT:
+    """Import TensorRT, or raise EngineError with the command that installs it."""
     fix = (
         "Run `sudo apt install python3-libnvinfer`, and make the virtual environment with --system-site-packages."
         if is_jetson()

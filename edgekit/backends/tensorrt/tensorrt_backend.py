@@ -1,0 +1,203 @@
+"""The TensorRT back end. Its engine is built from the first graph variant that builds and passes the self-test."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from edgekit.backends.backend import Backend, EngineVerifier, GpuLoader, LoadedGraph, NotBuiltError
+from edgekit.backends.cuda.gpu import Gpu
+from edgekit.backends.plugins import BUILT_IN, builtin_library
+from edgekit.backends.tensorrt import engine_cache
+from edgekit.backends.tensorrt.build_worker import WorkerError, build_variant
+from edgekit.backends.tensorrt.builder import BODIES_REPLACE_PLUGINS
+from edgekit.backends.tensorrt.engine_cache import CachedEngine, EngineRecord, EngineTarget
+from edgekit.backends.tensorrt.execution import TensorRTExecutor
+from edgekit.backends.tensorrt.library import load_tensorrt
+from edgekit.bundle import Bundle, GraphVariant
+from edgekit.device import GpuModel
+from edgekit.errors import EngineError, option
+from edgekit.progress import Progress, silent
+
+log = logging.getLogger("edgekit")
+
+BUILD_ON_THE_DEVICE = "Copy the bundle to the device and run `edgekit build` there, or let the first Detector build it."
+
+_PREFERS_PLUGINS_FROM = (10, 7)  # an earlier parser takes a layer's ONNX function, where the graph has one
+_NO_PLUGIN_LIBRARY = (
+    "edgekit was installed without its plugin library, so the nonstandard layers run as standard operators, which is"
+    " slower. `edgekit doctor` says how to build it."
+)
+
+
+class TensorRTBackend(Backend):
+    """Runs TensorRT engines on a GPU, or on one of its DLA cores. With no GPU, TensorRT-RTX can still build."""
+
+    def __init__(self, gpu: GpuModel | None, dla: int | None = None) -> None:
+        self._gpu, self._dla = gpu, dla
+        self.device = "cuda" if dla is None else f"dla:{dla}"
+        self._build_command = "edgekit build" if dla is None else f"edgekit build --dla {dla}"
+
+    def load(self, bundle: Bundle) -> LoadedGraph:
+        """Load this machine's saved engine."""
+        (_, plan, record), gpu = self.find_engine(bundle), Gpu()
+        load_executor = functools.partial(TensorRTExecutor, gpu, plan, bool(record.graph.plugins), self._dla)
+        loader = GpuLoader(gpu, load_executor, bool(record.verification and record.verification.mapped_input))
+        return LoadedGraph(record.graph, loader, record.fallback, record.warnings)
+
+    def find_engine(self, bundle: Bundle) -> CachedEngine:
+        """Return this machine's saved engine, and log why it is a fallback and what its build warned of."""
+        found = engine_cache.find(bundle, self._target)
+        if isinstance(found, str):
+            message = f"No engine fits this machine: {found}. Run `{self._build_command}` on {bundle.path}."
+            raise NotBuiltError(message, found)
+        record = self._update_fallback(bundle, found.record)
+        if record.fallback:
+            log.warning("%s", "\n  ".join([self._describe_fallback(bundle, record), *record.fallback]))
+        if record.warnings:
+            log.warning("%s", "\n  ".join([f"The engine of {bundle.path} was built with warnings:", *record.warnings]))
+        return found._replace(record=record)
+
+    def build(self, bundle: Bundle, verifier: EngineVerifier) -> None:
+        """Build and save an engine, unless another process does so first."""
+        with engine_cache.locked_folder(bundle) as folder:
+            if not self._saved_record(bundle):
+                plan, record = self._build_first(bundle, self.variants(bundle), verifier, silent)
+                engine_cache.save(folder, plan, record)
+                log.warning("%s", _summarize(record))
+
+    def rebuild(self, bundle: Bundle, verifier: EngineVerifier, progress: Progress) -> list[str]:
+        """Build a new engine, from the preferred variant on, and return a summary. The old one stays if none passes."""
+        target = self._target  # it raises if this machine cannot build, before any folder is made
+        with engine_cache.locked_folder(bundle) as folder:
+            old = self._saved_record(bundle)
+            working = old.graph if old and not _ignores_plugins(old) else None
+            plan, record = self._build_first(bundle, self.variants(bundle), verifier, progress, working)
+            engine_cache.save(folder, plan, record)
+        record = self._update_fallback(bundle, record)
+        for line in (*record.fallback, *record.warnings):
+            log.warning("%s", line)
+        lines = [_summarize(record)]
+        if record.verification and record.graph.precision == "int8" and target.dla is None:
+            lines.append(self._time_against_fp16(bundle, record.verification.network_ms, verifier, progress))
+        return lines
+
+    def variants(self, bundle: Bundle) -> list[GraphVariant]:
+        """List the graph variants that this device can take, the preferred one first."""
+        graphs = bundle.manifest.graphs
+        if self._dla is None:
+            return [graph for graph in graphs if graph.gpu]
+        if load_tensorrt().has_weak_typing:  # on TensorRT 10, a DLA takes no Q/DQ and keeps no part in FP32
+            usable = [one for one in graphs if one.ranges] + [one for one in graphs if one.precision == "fp16"]
+            usable = [graph for graph in usable if not (graph.plugins or graph.needs_fp32)]
+        else:
+            usable = [graph for graph in graphs if graph.gpu and graph.precision != "fp32" and not graph.plugins]
+        if not usable:
+            raise EngineError(
+                "A DLA computes in FP16 or INT8, and this bundle is FP32 or has parts that must stay so."
+                f" Convert with {option('precision', 'fp16')} and {option('calib')}, or leave DLA out."
+            )
+        return usable
+
+    def fallback_notice(self, bundle: Bundle) -> str | None:
+        """Return a message if this machine has a saved engine and it is a fallback."""
+        record = self._saved_record(bundle)
+        is_fallback = record and self._update_fallback(bundle, record).fallback
+        return self._describe_fallback(bundle, record) if record and is_fallback else None
+
+    @functools.cached_property
+    def _target(self) -> EngineTarget:
+        return engine_cache.current_target(self._gpu, self._dla)
+
+    def _saved_record(self, bundle: Bundle) -> EngineRecord | None:
+        found = engine_cache.find(bundle, self._target)
+        return None if isinstance(found, str) else found.record
+
+    def _build_first(
+        self,
+        bundle: Bundle,
+        graphs: Sequence[GraphVariant],
+        verifier: EngineVerifier,
+        progress: Progress,
+        working: GraphVariant | None = None,
+    ) -> tuple[bytes, EngineRecord]:
+        """Return the plan and record of the first of `graphs` that builds and passes verification.
+
+        `working` is the variant that already has an engine. A later variant replaces it only if its new engine gives
+        wrong results, and not if the build fails or memory runs out.
+        """
+        failures: list[str] = []
+        for graph in filter(_has_plugin_libraries, graphs):
+            try:
+                plan, record = build_variant(bundle, graph, self._target, verifier, progress)
+            except WorkerError as error:
+                failures.append(str(error))
+                if graph == working and (error.stage == "build" or error.out_of_memory):
+                    failures.append(f"The engine built earlier from {graph.file} stays.")
+                    raise EngineError("\n".join(failures)) from None
+            else:
+                return plan, replace(record, fallback=tuple(failures))
+        raise EngineError("\n".join(["No graph gave a working engine. Run `edgekit inspect` on the model.", *failures]))
+
+    def _time_against_fp16(self, bundle: Bundle, int8_ms: float, verifier: EngineVerifier, progress: Progress) -> str:
+        """Build an FP16 engine, which is not saved, and say whether INT8 is the faster."""
+        graphs = [graph for graph in self.variants(bundle) if graph.precision == "fp16"]
+        try:
+            fp16 = self._build_first(bundle, graphs, verifier, progress)[1].verification
+        except EngineError:
+            return "INT8 could not be timed against FP16, since no FP16 graph gave a working engine."
+        assert fp16
+        times = f"INT8 takes {int8_ms:.2f} ms here and FP16 {fp16.network_ms:.2f} ms"
+        if int8_ms < fp16.network_ms:
+            return f"{times}."
+        return f"{times}, so INT8 is not the faster. Convert again with {option('precision', 'fp16')}."
+
+    def _update_fallback(self, bundle: Bundle, record: EngineRecord) -> EngineRecord:
+        """Return the record with a fallback reason for each variant that this machine would now try before its own.
+
+        The plugin library is optional. An engine without plugins becomes a fallback only once the library is installed.
+        """
+        preferred = list(takewhile(lambda graph: graph != record.graph, self.variants(bundle)))
+        fallback = [*record.fallback] + [
+            f"{graph.file} is preferred, and failed or could not be tried when this engine was built."
+            for graph in filter(_has_plugin_libraries, preferred)
+            if not any(reason.startswith(f"{graph.file} ") for reason in record.fallback)
+        ]
+        if _ignores_plugins(record):
+            fallback.append(f"{record.graph.file} runs no plugin: {BODIES_REPLACE_PLUGINS}.")
+        warnings = () if all(map(_has_plugin_libraries, preferred)) else (_NO_PLUGIN_LIBRARY,)
+        return replace(record, fallback=tuple(fallback), warnings=(*warnings, *record.warnings))
+
+    def _describe_fallback(self, bundle: Bundle, record: EngineRecord) -> str:
+        runs = f"{record.graph.file} ({record.graph.precision.upper()})"
+        return (
+            f"The engine of {bundle.path} is a fallback: it runs {runs}."
+            f" Run `{self._build_command}` to try the preferred variant again."
+        )
+
+
+def _has_plugin_libraries(graph: GraphVariant) -> bool:
+    return BUILT_IN not in graph.plugins or builtin_library() is not None
+
+
+def _ignores_plugins(record: EngineRecord) -> bool:
+    """Tell whether an engine runs its layers' standard-op bodies, as those of format-1 bundles do on JetPack 6."""
+    return bool(record.graph.plugins) and not record.plugin_layers and load_tensorrt().version < _PREFERS_PLUGINS_FROM
+
+
+def _summarize(record: EngineRecord) -> str:
+    built = f"{record.target.tensorrt} built {record.graph.file} ({record.graph.precision.upper()})"
+    if (run := record.verification) is None:
+        return f"{built}, but with no GPU here that engine has never run and is not for a Jetson. {BUILD_ON_THE_DEVICE}"
+    where = str(record.target.gpu)
+    if record.target.dla is not None:
+        layers = ", ".join(record.gpu_layers) or "none"
+        where = f"DLA core {record.target.dla} of {where}. Layers that fall back to the GPU: {layers}"
+    if count := len(record.plugin_layers):
+        where += f". The engine inspector lists {count} plugin layer{'s' * (count > 1)}"
+    return (
+        f"{built} for {where}. It takes {run.network_ms:.2f} ms. Host frames are"
+        f" {'mapped' if run.mapped_input else 'copied'}, which was the faster way. Self-test {run.verdict}."
+    )
