@@ -21,19 +21,19 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
 ) -> None:
     """Show what this machine has and lacks, with the command that fixes each problem. Exits with 1 if there is one."""
-    from edgekit.doctor.checks import Finding, examine
-    from edgekit.doctor.facts import gather
+    from edgekit.doctor.facts import gather_facts
+    from edgekit.doctor.findings import Finding, examine
 
-    facts = gather()
+    facts = gather_facts()
     findings = examine(facts)
     ready = not facts.libraries["onnx"].error and not any(finding.status == "problem" for finding in findings)
     if full and ready:
-        from edgekit.doctor.trials import run_trials
+        from edgekit.doctor.full_check import run_full_check
 
         with console.progress_bar() as progress:
-            findings += run_trials(facts.has_plugins and facts.gpu is not None, progress)
+            findings += run_full_check(facts.has_plugins and facts.gpu is not None, progress)
     elif full:
-        findings.append(Finding("Trials", "not run, for the above", "problem", "edgekit doctor --full  # once fixed"))
+        findings.append(Finding("Full check", "not run: see above", "problem", "edgekit doctor --full  # once fixed"))
     healthy = not any(finding.status == "problem" for finding in findings)
     content = {"healthy": healthy, "findings": [asdict(finding) for finding in findings], "facts": asdict(facts)}
     if as_json:

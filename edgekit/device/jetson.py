@@ -1,4 +1,4 @@
-"""What a Jetson's files say about it. They are only ever read."""
+"""Recognising a Jetson, its JetPack and its power modes from system files, which are only ever read."""
 
 import platform
 import re
@@ -32,44 +32,47 @@ class PowerMode:
 
     @property
     def command(self) -> str:
-        """A mode that switches GPU units on or off takes effect only with the reboot that nvpmodel offers."""
+        """The shell command that selects this mode. It may offer a reboot, without which GPU units stay as they are."""
         return f"sudo nvpmodel -m {self.id}"
 
 
 @dataclass(frozen=True)
 class Jetson:
+    """A Jetson's hardware, software and settings. None means that a value cannot be read, as in a container."""
+
     module: str | None
     l4t: str | None
     package_releases: tuple[str, ...]  # of the installed nvidia-l4t packages
     power_mode: str | None
-    fastest_mode: PowerMode | None  # it keeps every core on
+    fastest_mode: PowerMode | None  # the fastest of the modes that keep every core on
     gpu_clock: str | None
     has_decoder: bool
 
     @property
     def jetpack(self) -> str | None:
+        """The JetPack version that goes with the L4T release."""
         return next((name for start, name in _JETPACKS.items() if self.l4t and self.l4t.startswith(start)), None)
 
     @property
     def extra(self) -> str:
-        """The extra that installs this JetPack's NumPy and CuPy. A container may hide the release."""
+        """The pip extra that installs this JetPack's NumPy and CuPy. It is inferred if the release is not known."""
         if self.l4t:
             return "jetpack6" if int(self.l4t.partition(".")[0]) <= 36 else "jetpack7"
         return "jetpack6" if "l4t-r36" in platform.release() or sys.version_info < (3, 12) else "jetpack7"
 
 
 def is_jetson(root: Path = ROOT) -> bool:
-    """Whether the hardware is one. JetPack's files do not tell, since an image that holds them is built elsewhere."""
+    """Tell whether the hardware is a Jetson. JetPack's files do not count: an image with them can run elsewhere."""
     return bool(
         re.search("tegra|l4t", platform.release())  # NVIDIA's kernels, and Yocto's; a rebuilt one may have any name
         or "nvidia,tegra" in read(root / "proc/device-tree/compatible")
-        or _module(root)
+        or _module_name(root)
         or any(root.glob("sys/bus/platform/devices/*.host1x"))  # Docker hides the device tree, but not this
     )
 
 
 def find_jetson(root: Path = ROOT) -> Jetson | None:
-    """The board, or the JetPack of an image that is made for one."""
+    """Describe this Jetson, or the JetPack of an image that is made for one. Return None on other machines."""
     release = re.match(r"# R(\d+) \(release\), REVISION: ([\d.]+)", read(root / "etc/nv_tegra_release"))
     if not (release or is_jetson(root)):
         return None
@@ -77,18 +80,18 @@ def find_jetson(root: Path = ROOT) -> Jetson | None:
     modes = _power_modes(read(root / "etc/nvpmodel.conf"))
     current = read_match(root / "var/lib/nvpmodel/status", r"pmode:0*(\d+)")
     return Jetson(
-        _module(root),
+        _module_name(root),
         f"{release[1]}.{release[2]}" if release else packages.get("nvidia-l4t-core"),
         tuple(sorted(set(packages.values()))),
         next((mode.name for mode in modes if str(mode.id) == current), current),
-        max((mode for mode in modes if mode.all_cores), key=_speed, default=None),
+        max((mode for mode in modes if mode.all_cores), key=_speed_rank, default=None),
         _gpu_clock(root),
         any(any(root.glob(f"usr/lib/{folder}gstreamer-1.0/libgstnvvideo4linux2.so")) for folder in ("*/", "")),
     )
 
 
 def read(path: Path) -> str:
-    """Empty where the file is missing, or belongs to a sensor that is off or needs root."""
+    """Return a file's text, or nothing if it is missing, needs root, or belongs to a sensor that is off."""
     try:
         return (path.read_bytes() or b"").decode(errors="replace")  # None for EAGAIN, as from a zone that is off
     except OSError:
@@ -96,16 +99,17 @@ def read(path: Path) -> str:
 
 
 def read_match(path: Path, pattern: str) -> str | None:
+    """Return the first group of a pattern's first match in a file."""
     match = re.search(pattern, read(path))
     return match[1] if match else None
 
 
-def _module(root: Path) -> str | None:
+def _module_name(root: Path) -> str | None:
     return read_match(root / "proc/device-tree/model", r"([^\0]*(?:Jetson|Orin)[^\0]*)")
 
 
 def _power_modes(conf: str) -> list[PowerMode]:
-    """A mode's settings run from its heading to the next heading."""
+    """Parse nvpmodel.conf, where a mode's settings run from its heading to the next heading."""
     uncommented = re.sub(r"#.*", "", conf)
     entries = re.findall(r"<\s*POWER_MODEL\s+ID=(\d+)\s+NAME=([^\s>]+)\s*>([^<]*)", uncommented)
     return [
@@ -114,14 +118,14 @@ def _power_modes(conf: str) -> list[PowerMode]:
     ]
 
 
-def _speed(mode: PowerMode) -> tuple[bool, bool, int]:
-    """MAXN_SUPER is above MAXN, which is above every mode with a power budget."""
+def _speed_rank(mode: PowerMode) -> tuple[bool, bool, int]:
+    """Rank MAXN_SUPER above MAXN, and MAXN above every mode with a power budget."""
     budget = re.search(r"(\d+)W", mode.name)
     return mode.name == "MAXN_SUPER", mode.name == "MAXN", int(budget[1]) if budget else 0
 
 
 def _l4t_packages(status: str) -> dict[str, str]:
-    """Kernel packages carry the release after their own version, as in 5.15.148-tegra-36.4.3-20250107174145."""
+    """Return each installed nvidia-l4t package's release, which may follow its own version: 5.15.148-tegra-36.4.3."""
     releases = {}
     for entry in status.split("\n\n"):
         name = re.match(r"Package: (nvidia-l4t-\S+)", entry)

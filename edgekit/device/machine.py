@@ -1,4 +1,4 @@
-"""Asking NVIDIA's driver directly, so that a GPU is noticed even where CuPy or TensorRT is broken."""
+"""The GPU and free memory. The driver is asked directly, so a GPU is found even where CuPy or TensorRT is broken."""
 
 import ctypes
 import re
@@ -27,7 +27,7 @@ class GpuModel:
 
 
 def find_gpu() -> GpuModel | None:
-    """The first NVIDIA GPU, or None where there is none. One that is there and does not work is an error."""
+    """Return the first NVIDIA GPU, or None if there is none. Raise EngineError if there is one that does not work."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         status = driver.cuInit(0)
@@ -55,6 +55,6 @@ def find_gpu() -> GpuModel | None:
 
 
 def available_memory(meminfo: Path = Path("/proc/meminfo")) -> int | None:
-    """Bytes that Linux could give out now. A Jetson's GPU draws on the same memory."""
+    """Return the bytes that Linux could give out now. A Jetson's GPU draws on the same memory."""
     found = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text()) if meminfo.exists() else None
     return int(found[1]) << 10 if found else None

@@ -12,7 +12,7 @@ from edgekit.bundle import Bundle
 from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.compiler.synthetic import generated_samples
-from edgekit.doctor import plugin_bundles
+from edgekit.doctor import full_check
 from edgekit.runtime.engine_build import build_engine
 from tests.backends.running import engine_outputs
 from tests.backends.variants import engine_of
@@ -88,7 +88,7 @@ def test_the_weakly_typed_variant_of_a_model_that_overflows_keeps_its_fp16_flag(
 
 
 def test_a_layers_body_stays_in_fp32_in_a_weakly_typed_variant(orin):
-    network = plugin_bundles._network("RealFft2")
+    network = full_check._layer_network("RealFft2")
     contents = BundleBuilder(SelfTestBuilder(network.spec, generated_samples()), {})
     contents.add("weak", "int8", network, weakly_typed=True)
     with_plugin, without = contents.graphs

@@ -43,10 +43,6 @@ def test_on_10_3_a_dla_gets_our_ranges_and_lists_what_falls_back(orin):
     _, flags = built_with(orin, "10.3.0", weak_types=("fp16", "int8"), dla=dla)
     assert (flags, orin.noted("build")[0]["dla"]) == ({"INT8", "FP16", "GPU_FALLBACK"}, 1)
     assert dla.gpu_layers == ["node_of_y"]
-        {"INT8", "FP16", "GPU_FALLBACK"},
-        1,
-        ["node_of_y"],
-    )
     assert orin.noted("scales")[0]["scales"] == {"image": 1.0}
 
 

@@ -9,8 +9,8 @@ import pytest
 from edgekit.backends.tensorrt.builder import Plugins
 from edgekit.bundle import Bundle, publishing, write_bundle
 from edgekit.compiler import fusion
-from edgekit.doctor import verifications
-from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
+from edgekit.doctor import full_check
+from edgekit.doctor.full_check import EXAMPLES, plugin_bundle
 from edgekit.errors import InputError
 from edgekit.progress import silent
 from edgekit.runtime.engine_build import build_engine
@@ -102,9 +102,9 @@ def test_without_the_library_the_engine_says_so_and_is_a_fallback_once_the_libra
 def test_doctor_passes_a_plugin_only_if_the_inspector_lists_it(orin, monkeypatch, fault):
     orin.install_plugins()
     orin.set(faults={"*": fault})
-    monkeypatch.setattr(verifications, "EXAMPLES", ["RealFft2"])
-    monkeypatch.setattr(verifications, "_PRECISIONS", ())
-    [finding] = verifications.run_verifications(True, silent)
+    monkeypatch.setattr(full_check, "EXAMPLES", ["RealFft2"])
+    monkeypatch.setattr(full_check, "_PRECISIONS", ())
+    [finding] = full_check.run_full_check(True, silent)
     assert (finding.status == "problem") == ("does not list the plugin layer" in finding.text) == bool(fault)
 
 

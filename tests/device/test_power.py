@@ -8,7 +8,7 @@ import pytest
 from edgekit.benchmark import latency
 from edgekit.benchmark.latency import most_cameras
 from edgekit.device import sensors
-from edgekit.device.sensors import Power, watts, while_sensing
+from edgekit.device.sensors import Power, read_watts, while_sensing
 from tests.support.cli import run_cli
 from tests.support.jetson_trees import AGX_RAILS, NANO_RAILS, jetson_tree, write
 from tests.support.toys import toy_bundle
@@ -16,7 +16,7 @@ from tests.support.toys import toy_bundle
 
 @pytest.mark.parametrize(("rails", "total"), [(AGX_RAILS, 6 + 3 + 2), (NANO_RAILS, 6), ({}, None)])
 def test_no_rail_is_counted_twice(tmp_path, rails, total):
-    assert watts(jetson_tree(tmp_path, rails=rails)) == total
+    assert read_watts(jetson_tree(tmp_path, rails=rails)) == total
 
 
 def test_a_cool_board_is_not_throttled_and_nothing_is_written(tmp_path):

@@ -7,11 +7,10 @@ import pytest
 from edgekit.backends.cuda.gpu import Gpu
 from edgekit.device import GpuModel
 from edgekit.device.jetson import find_jetson
-from edgekit.doctor import facts, probes
-from edgekit.doctor.checks import examine
-from edgekit.doctor.facts import Facts
-from edgekit.doctor.plugin_bundles import EXAMPLES, plugin_bundle
-from edgekit.doctor.probes import Library
+from edgekit.doctor import facts
+from edgekit.doctor.facts import Facts, LibraryStatus
+from edgekit.doctor.findings import examine
+from edgekit.doctor.full_check import EXAMPLES, plugin_bundle
 from edgekit.errors import EngineError
 from edgekit.layers.functions import LAYERS
 from edgekit.runtime.loading import verify
@@ -27,17 +26,17 @@ JETPACK_6 = {
     "cupy": "13.6.0",
     "tensorrt": "10.3.0",
 }
-NO_TENSORRT = Library(
+NO_TENSORRT = LibraryStatus(
     "tensorrt", error="edgekit.errors.EngineError: TensorRT is not installed for this Python. Run it."
 )
-CORES_OFF = Library("onnxruntime", error="edgekit.OfflineCoresError: It crashes. Run `sudo nvpmodel -m 0`.")
-NO_DLA_COMPILER = Library(
+CORES_OFF = LibraryStatus("onnxruntime", error="edgekit.OfflineCoresError: It crashes. Run `sudo nvpmodel -m 0`.")
+NO_DLA_COMPILER = LibraryStatus(
     "tensorrt", error="TensorRT is installed but does not load: libnvdla_compiler.so: cannot open"
 )
 
 
-def complaints(root, tree=None, libraries=None, **changes):
-    found = {name: Library(name, version, f"/usr/lib/python3.10/{name}") for name, version in JETPACK_6.items()}
+def problems_and_advice(root, tree=None, libraries=None, **changes):
+    found = {name: LibraryStatus(name, version, f"/usr/lib/python3.10/{name}") for name, version in JETPACK_6.items()}
     jetson, orin = find_jetson(jetson_tree(root, **tree or {})), GpuModel("Orin", 87, 16, True)
     sound = Facts("0.1.0", "3.10.12", False, jetson, orin, None, found | (libraries or {}), 6 << 30, True, True)
     return {
@@ -61,8 +60,8 @@ def test_a_jetsons_files_are_read(tmp_path):
     [{}, {"kernel_l4t": "36.4.7"}, {"modes": NANO_MODES}, {"modes": NANO_SUPER_MODES, "mode": 2}],
     ids=["as flashed", "mixed patch versions", "with no MAXN", "in MAXN_SUPER"],
 )
-def test_a_sound_jetson_gets_no_complaint(tmp_path, tree):
-    assert complaints(tmp_path, tree) == {}
+def test_a_sound_jetson_has_no_problem(tmp_path, tree):
+    assert problems_and_advice(tmp_path, tree) == {}
 
 
 @pytest.mark.parametrize(
@@ -74,9 +73,9 @@ def test_a_sound_jetson_gets_no_complaint(tmp_path, tree):
         ({"tree": {"mode": 2}}, "Power mode", "MAXN is faster -> sudo nvpmodel -m 0  # let it reboot"),
         ({"tree": {"modes": NANO_SUPER_MODES}}, "Power mode", "15W, GPU 306 to 1300 MHz; MAXN_SUPER is faster"),
         ({"tree": {"modes": NANO_MODES, "mode": 1}}, "Power mode", "15W is faster -> sudo nvpmodel -m 0"),
-        ({"libraries": {"numpy": Library("numpy", "2.2.6")}}, "NumPy", "-> pip install 'numpy<2'"),
-        ({"libraries": {"cupy": Library("cupy", "14.0.1")}}, "CuPy", "-> pip install 'cupy-cuda12x<14'"),
-        ({"libraries": {"cv2": Library("cv2", "4.12.0", "/app/.venv/cv2")}}, "OpenCV", "-> pip uninstall opencv"),
+        ({"libraries": {"numpy": LibraryStatus("numpy", "2.2.6")}}, "NumPy", "-> pip install 'numpy<2'"),
+        ({"libraries": {"cupy": LibraryStatus("cupy", "14.0.1")}}, "CuPy", "-> pip install 'cupy-cuda12x<14'"),
+        ({"libraries": {"cv2": LibraryStatus("cv2", "4.12.0", "/app/.venv/cv2")}}, "OpenCV", "-> pip uninstall opencv"),
         ({"libraries": {"tensorrt": NO_TENSORRT}, "isolated": True}, "TensorRT", "venv --system-site-packages"),
         ({"libraries": {"tensorrt": NO_TENSORRT}}, "TensorRT", "-> sudo apt install nvidia-jetpack"),
         ({"libraries": {"tensorrt": NO_DLA_COMPILER}}, "TensorRT", "-> sudo apt install nvidia-l4t-dla-compiler"),
@@ -88,14 +87,14 @@ def test_a_sound_jetson_gets_no_complaint(tmp_path, tree):
     ],
 )
 def test_each_known_trouble_comes_with_its_fix(tmp_path, trouble, topic, said):
-    found = complaints(tmp_path, **trouble)
+    found = problems_and_advice(tmp_path, **trouble)
     assert list(found) == [topic]
     assert said in found[topic]
 
 
 def test_a_library_that_crashes_on_import_is_reported(monkeypatch):
-    monkeypatch.setattr(probes, "_SCRIPTS", {"cv2": "import os; os.abort()"})
-    assert probes.probe_libraries(with_gpu=False)["cv2"].error == "it crashed with signal 6"
+    monkeypatch.setattr(facts, "_PROBES", {"cv2": "import os; os.abort()"})
+    assert facts.probe_libraries(with_gpu=False)["cv2"].error == "it crashed (Aborted)"
 
 
 @pytest.mark.parametrize(
@@ -109,8 +108,8 @@ def test_gstreamers_bindings_are_tried_on_a_jetson(tmp_path, monkeypatch, gi, st
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(process, "has_gstreamer", process.has_gstreamer.__wrapped__)
     monkeypatch.setattr(facts, "find_jetson", lambda: find_jetson(jetson_tree(tmp_path)))
-    monkeypatch.setattr(facts, "probe_libraries", lambda with_gpu: {name: Library(name) for name in JETPACK_6})
-    assert [one.status for one in examine(facts.gather()) if one.topic == "GStreamer"] == [status]
+    monkeypatch.setattr(facts, "probe_libraries", lambda with_gpu: {name: LibraryStatus(name) for name in JETPACK_6})
+    assert [one.status for one in examine(facts.gather_facts()) if one.topic == "GStreamer"] == [status]
 
 
 def test_the_full_check_tries_each_precision_and_writes_one_report(tmp_path, monkeypatch):

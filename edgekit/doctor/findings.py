@@ -1,4 +1,4 @@
-"""Judging the facts against the combinations that are known to fail."""
+"""Checking the facts about a machine for combinations that are known to fail."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _SYSTEM_VENV = "/usr/bin/python3 -m venv --system-site-packages .venv  # then up
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of doctor's output, with the command that fixes it if something is wrong."""
+
     topic: str
     text: str
     status: Literal["ok", "advice", "problem"] = "ok"
@@ -21,6 +23,7 @@ class Finding:
 
 
 def examine(facts: Facts) -> list[Finding]:
+    """Return a finding for each topic, in the order in which they are shown."""
     return [
         Finding("edgekit", f"{facts.edgekit}, Python {facts.python}"),
         *(_board(facts.jetson) if facts.jetson else ()),
@@ -115,31 +118,31 @@ def _numpy(facts: Facts) -> Finding:
     if _on_jetpack_6(facts) and numpy.release >= (2,):
         text = f"{numpy.version} breaks JetPack 6's OpenCV, and corrupts plugin fields in TensorRT 10.3"
         return Finding("NumPy", text, "problem", "pip install 'numpy<2' 'cupy-cuda12x<14'")
-    return _loads(facts, "NumPy", "numpy", "pip install --force-reinstall numpy")
+    return _check_loads(facts, "NumPy", "numpy", "pip install --force-reinstall numpy")
 
 
 def _opencv(facts: Facts) -> Finding:
     opencv = facts.libraries["cv2"]
     if not facts.jetson:
-        return _loads(facts, "OpenCV", "cv2", "pip install --force-reinstall opencv-python-headless")
+        return _check_loads(facts, "OpenCV", "cv2", "pip install --force-reinstall opencv-python-headless")
     if not opencv.error and not opencv.path.startswith("/usr/lib/"):
         fix = "pip uninstall opencv-python opencv-python-headless"
         return Finding("OpenCV", f"{opencv.version} is not JetPack's build, which it hides", "advice", fix)
     fix = "sudo apt install nvidia-opencv && pip install 'numpy<2'"
-    return _loads(facts, "OpenCV", "cv2", _SYSTEM_VENV if facts.isolated else fix)
+    return _check_loads(facts, "OpenCV", "cv2", _SYSTEM_VENV if facts.isolated else fix)
 
 
 def _onnxruntime(facts: Facts) -> Finding:
     if message := _offline_cores_message(facts, "onnxruntime"):
         text, _, fix = message.rpartition(". ")
         return Finding("ONNX Runtime", text, "advice" if facts.gpu else "problem", fix)
-    return _loads(facts, "ONNX Runtime", "onnxruntime", "pip install onnxruntime")
+    return _check_loads(facts, "ONNX Runtime", "onnxruntime", "pip install onnxruntime")
 
 
 def _converter(facts: Facts) -> Finding:
     if _offline_cores_message(facts, "onnx"):
         return Finding("Converter", "installed, but needs ONNX Runtime", "advice")
-    return _loads(facts, "Converter", "onnx", "pip install '.[convert]'  # in edgekit's checkout", "advice")
+    return _check_loads(facts, "Converter", "onnx", "pip install '.[convert]'  # in edgekit's checkout", "advice")
 
 
 def _offline_cores_message(facts: Facts, name: str) -> str:
@@ -165,7 +168,9 @@ def _plugins(facts: Facts) -> Finding:
     return Finding("Plugin library", "not built, so nonstandard layers run as slower standard ones", "advice", fix)
 
 
-def _loads(facts: Facts, topic: str, name: str, fix: str, status: Literal["advice", "problem"] = "problem") -> Finding:
+def _check_loads(
+    facts: Facts, topic: str, name: str, fix: str, status: Literal["advice", "problem"] = "problem"
+) -> Finding:
     library = facts.libraries[name]
     return (
         Finding(topic, f"does not load: {library.error}", status, fix)
