@@ -42,7 +42,7 @@ def run_full_check(with_plugins: bool, progress: Progress) -> Iterator[Finding]:
             for precision in _PRECISIONS
         }
         if with_plugins:
-            checks |= {f"Plugin {layer}": functools.partial(_check_plugin, folder, layer) for layer in EXAMPLES}
+            checks |= {f"Plugin {layer}": functools.partial(_check_plugin, folder, layer) for layer in LAYERS}
         for topic in tracked(list(checks), "Building and verifying", progress):
             try:
                 passed, text = checks[topic]()

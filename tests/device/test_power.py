@@ -47,7 +47,7 @@ def test_a_sensor_that_is_switched_off_leaves_the_others_read(tmp_path, monkeypa
 
     readings, enough = iter([6, 6]), threading.Event()
     monkeypatch.setattr(Path, "open", opening)
-    monkeypatch.setattr(sensors, "watts", lambda root: next(readings, None) or enough.set() or 30)
+    monkeypatch.setattr(sensors, "read_watts", lambda root: next(readings, None) or enough.set() or 30)
     _, power = while_sensing(lambda: enough.wait(5), tmp_path)
     os.close(empty)
     os.close(unused)
@@ -62,7 +62,7 @@ def test_a_counter_that_could_not_be_read_at_first_is_no_throttling(tmp_path):
 
 
 def test_no_mean_is_given_if_the_sensing_stopped_early(tmp_path, monkeypatch):
-    monkeypatch.setattr(sensors, "_celsius", lambda root: 1 / 0)
+    monkeypatch.setattr(sensors, "_hottest_celsius", lambda root: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         while_sensing(lambda: None, jetson_tree(tmp_path))
 

@@ -119,7 +119,7 @@ def find(bundle: Bundle, target: EngineTarget) -> CachedEngine | str:
     checked = [_read_engine(path, bundle, target) for path in paths]
     if engines := [found for found in checked if isinstance(found, CachedEngine)]:
         # A read-only bundle can hold a fallback, and the cache a later build.
-        return min(engines, key=lambda engine: _rank(bundle, engine.record))
+        return min(engines, key=lambda found: _rank(bundle, found.record))
     problems = [f"{path.name} {found}" for path, found in zip(paths, checked, strict=True)]
     for path in sorted((bundle.path / ENGINES_FOLDER).glob("*.engine")):
         if (record := _read_record(path)) and record.target != target and record.target.dla == target.dla:
@@ -154,9 +154,9 @@ def _read_engine(path: Path, bundle: Bundle, target: EngineTarget) -> CachedEngi
     return "is an ONNX file, not an engine" if digest in bundle.manifest.files.values() else "is cut off or was changed"
 
 
-def _read_record(engine: Path) -> EngineRecord | None:
+def _read_record(plan_file: Path) -> EngineRecord | None:
     try:
-        return msgspec.json.decode(engine.with_suffix(".json").read_bytes(), type=EngineRecord)
+        return msgspec.json.decode(plan_file.with_suffix(".json").read_bytes(), type=EngineRecord)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 

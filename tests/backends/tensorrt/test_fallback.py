@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import edgekit
 from edgekit.backends.tensorrt import engine_cache as store
 from edgekit.runtime.engine_build import build_engine
-from tests.backends.test_engines import TARGET, VERIFIED
+from tests.backends.tensorrt.test_engines import TARGET, VERIFIED
 from tests.backends.variants import engine_of, toy_with
 from tests.support.cli import run_cli
 

@@ -5,7 +5,7 @@ import platform
 
 import pytest
 
-from edgekit.backends import onnx_runtime as offline_cores
+from edgekit.backends import onnx_runtime
 from edgekit.backends.onnx_runtime import OfflineCoresError, check_onnxruntime
 from tests.support.jetson_trees import NANO_SUPER_MODES, jetson_tree, switch_cores_off, write
 
@@ -19,7 +19,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(write(tmp_path / "packages", {"onnxruntime.py": onnxruntime}))
         monkeypatch.setattr(platform, "machine", lambda: processor)
         monkeypatch.setattr(platform, "release", lambda: "5.15.148")
-        monkeypatch.setattr(offline_cores, "_aborts", functools.cache(offline_cores._aborts.__wrapped__))
+        monkeypatch.setattr(onnx_runtime, "_aborts", functools.cache(onnx_runtime._aborts.__wrapped__))
         return switch_cores_off(tmp_path / "root", online)
 
     return make
@@ -55,4 +55,4 @@ def test_nothing_else_is_refused_and_a_child_tries_at_most_once(machine, setup, 
     root = jetson_tree(machine(**setup))
     check_onnxruntime(root)
     check_onnxruntime(root)
-    assert offline_cores._aborts.cache_info().misses == trials
+    assert onnx_runtime._aborts.cache_info().misses == trials

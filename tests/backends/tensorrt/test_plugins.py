@@ -15,7 +15,7 @@ from edgekit.errors import InputError
 from edgekit.progress import silent
 from edgekit.runtime.engine_build import build_engine
 from tests.backends.running import engine_outputs
-from tests.backends.test_fallback import add_engine
+from tests.backends.tensorrt.test_fallback import add_engine
 from tests.backends.variants import engine_of
 from tests.layers import builds
 from tests.support.cli import run_cli
@@ -102,7 +102,7 @@ def test_without_the_library_the_engine_says_so_and_is_a_fallback_once_the_libra
 def test_doctor_passes_a_plugin_only_if_the_inspector_lists_it(orin, monkeypatch, fault):
     orin.install_plugins()
     orin.set(faults={"*": fault})
-    monkeypatch.setattr(full_check, "EXAMPLES", ["RealFft2"])
+    monkeypatch.setattr(full_check, "LAYERS", {"RealFft2": full_check.LAYERS["RealFft2"]})
     monkeypatch.setattr(full_check, "_PRECISIONS", ())
     [finding] = full_check.run_full_check(True, silent)
     assert (finding.status == "problem") == ("does not list the plugin layer" in finding.text) == bool(fault)
