@@ -27,11 +27,13 @@ def start_python(
     The child finds the same packages as this process, and none in its own working folder. `other_python` names another
     interpreter, which finds edgekit and its own packages.
     """
-    python, first_paths = ([other_python, "-E"], [_PACKAGE_PARENT]) if other_python else ([sys.executable], [])
+    if other_python:
+        python, first_paths = [other_python, "-E"], [_PACKAGE_PARENT]
+    else:
+        python, first_paths = [sys.executable], []
+        env = {**env, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
     prelude = f"import sys; sys.path[:] = [*{first_paths!a}, *filter(None, sys.path)]\n"
-    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    command = [*python, "-c", prelude + code, *arguments]
-    return subprocess.Popen(command, env={**env, "PYTHONPATH": search_path}, **options)
+    return subprocess.Popen([*python, "-c", prelude + code, *arguments], env=env, **options)
 
 
 def run_python(
