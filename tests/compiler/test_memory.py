@@ -9,7 +9,7 @@ import pytest
 import edgekit
 from edgekit import sample
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler.calibration import load_calibration, loading
+from edgekit.compiler.calibration import frame_loading, load_calibration
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16.ranges import measure_peaks
 from edgekit.compiler.int8 import fitting, rounding
@@ -56,8 +56,8 @@ def test_a_conversion_holds_few_frames_and_sessions_at_once(tmp_path, monkeypatc
         most[kind] = max(most.get(kind, 0), len(alive[kind]))
         return one
 
-    read, load = loading.read_image, Session.__init__
-    monkeypatch.setattr(loading, "read_image", lambda *arguments: watch("frames", read(*arguments)))
+    read, load = frame_loading.read_image, Session.__init__
+    monkeypatch.setattr(frame_loading, "read_image", lambda *arguments: watch("frames", read(*arguments)))
     monkeypatch.setattr(Session, "__init__", lambda self, *a, **k: load(watch("sessions", self), *a, **k))
     edgekit.convert(sample.MODEL, tmp_path / "bundle", "fp16", tmp_path / "frames", "320x192", build=False)
     assert most["frames"] <= 2

@@ -1,5 +1,6 @@
-"""The user's frames: read, checked, and thinned to a varied few."""
+"""The user's calibration samples: frames or tensors that are read, checked, and reduced to a subset."""
 
-from edgekit.compiler.calibration.loading import Calibration, load_calibration
+from edgekit.compiler.calibration.frame_loading import load_calibration
+from edgekit.compiler.calibration.lazy import Calibration
 
 __all__ = ["Calibration", "load_calibration"]

@@ -1,10 +1,11 @@
-"""Reading `--calib` for an Engine: an .npz file or a folder of them, with an array for each input."""
+"""Reading calibration tensors from an .npz file or a folder of them, with an array for each input."""
 
 import hashlib
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 
 from edgekit.api.engine import typed_for
 from edgekit.backends.executor import Sample
-from edgekit.compiler.calibration.loading import MAX_FRAMES, CalibrationStats
-from edgekit.errors import InputError
+from edgekit.compiler.calibration.lazy import MAX_SAMPLES, Calibration, CalibrationStats
+from edgekit.errors import InputError, option
 from edgekit.media.files import find_files
 from edgekit.progress import Progress, tracked
 
@@ -24,32 +25,29 @@ _HOW = "Save one with numpy.savez, with an array named after each input that hol
 
 
 class Declared(NamedTuple):
-    """One sample of an input. None is an axis of any length."""
+    """The name, shape and type that a model declares for one sample of an input. None is a free axis."""
 
     name: str
     shape: tuple[int | None, ...]
     dtype: str
 
 
-class TensorCalibration(list[Sample]):
-    """Distinct samples."""
-
-    def __init__(self, samples: Sequence[Sample], census: CalibrationStats) -> None:
-        super().__init__(samples)
-        self.report = vars(census)
-        self.notes = [f"Calibration samples left out: {', '.join(census.left_out())}."] if census.left_out() else []
-        if census.found > census.used + census.duplicates:
-            self.notes.append(f"Took {census.used} of the {census.found} calibration samples, at even intervals.")
+TensorCalibration = Calibration  # TRANSITIONAL
 
 
-def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progress: Progress) -> TensorCalibration:
-    path, census, interval = Path(path), CalibrationStats(), 1
+def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progress: Progress) -> Calibration:
+    """Read distinct samples, at even intervals if there are too many.
+
+    Raises:
+        InputError: There is no sample, or a file is damaged or does not fit the inputs.
+    """
+    path, stats, interval = Path(path), CalibrationStats(), 1
     kept: dict[int, Sample] = {}
     seen: set[bytes] = set()
     shapes = None
     for file in tracked(find_files(path, {".npz"}) if path.is_dir() else [path], "Reading samples", progress):
         for sample in _samples(file, inputs):
-            census.found += 1
+            stats.found += 1
             if (found := [array.shape for array in sample]) != (shapes := shapes or found):
                 raise InputError(
                     f"{file} has samples of the shapes {found}, and earlier ones {shapes}. Pad them alike."
@@ -58,14 +56,18 @@ def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progr
             if digest not in seen and len(seen) % interval == 0:
                 kept[len(seen)] = [array.copy() for array in sample]
             seen.add(digest)
-            if len(kept) > 2 * MAX_FRAMES:
+            if len(kept) > 2 * MAX_SAMPLES:
                 interval *= 2
                 kept = {index: one for index, one in kept.items() if index % interval == 0}
     if not kept:
-        raise InputError(f"{path} holds no samples, and --task tensor is calibrated from .npz files. {_HOW}")
+        raise InputError(
+            f"{path} holds no samples, and {option('task', 'tensor')} is calibrated from .npz files. {_HOW}"
+        )
     samples = list(kept.values())
-    census.examined, census.duplicates, census.used = census.found, census.found - len(seen), min(len(kept), MAX_FRAMES)
-    return TensorCalibration([samples[index * len(kept) // census.used] for index in range(census.used)], census)
+    stats.examined, stats.duplicates, stats.used = stats.found, stats.found - len(seen), min(len(kept), MAX_SAMPLES)
+    readers = [partial(samples.__getitem__, index * len(kept) // stats.used) for index in range(stats.used)]
+    subset = f"Took {stats.used} of the {stats.found} calibration samples, at even intervals."
+    return Calibration(readers, stats, stats.notes("samples", subset))
 
 
 def _samples(file: Path, inputs: Sequence[Declared]) -> Iterator[Sample]:
@@ -97,6 +99,7 @@ def _arrays(file: Path, inputs: Sequence[Declared]) -> list[NDArray[Any]]:
 
 
 def _stack(file: Path, declared: Declared, array: NDArray[Any]) -> NDArray[Any]:
+    """Check one input's array, and return it in the input's type with a leading axis of samples."""
     name, shape, dtype = declared
     stack = array[None] if array.ndim == len(shape) else array
     while stack.ndim > len(shape) + 1 and stack.shape[1] == 1:  # batches of one were stacked

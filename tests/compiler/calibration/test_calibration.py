@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 import pytest
 
-from edgekit.compiler.calibration import load_calibration, loading
+from edgekit.compiler.calibration import frame_loading, load_calibration
 from edgekit.errors import InputError
 from edgekit.sample import scene
 
@@ -49,7 +49,7 @@ def test_bad_files_are_left_out_named_and_counted(tmp_path):
 def test_a_photograph_saved_again_is_a_duplicate(tmp_path, data):
     shutil.copyfile(min((data / "coco/calib").iterdir()), tmp_path / "first.jpg")
     cv2.imwrite(str(tmp_path / "again.jpg"), cv2.imread(str(tmp_path / "first.jpg")))
-    assert load_calibration(tmp_path, ["x"]).census.duplicates == 1
+    assert load_calibration(tmp_path, ["x"]).stats.duplicates == 1
 
 
 def test_a_small_object_makes_a_frame_neither_blank_nor_a_duplicate(tmp_path):
@@ -77,7 +77,7 @@ def test_a_path_with_no_frames_is_refused(tmp_path, name, message):
 
 
 def test_rare_views_are_picked_from_a_monotonous_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "MAX_FRAMES", 6)
+    monkeypatch.setattr(frame_loading, "MAX_SAMPLES", 6)
     usual, *rare = scenes(5)
     drifting = [np.roll(usual, step, axis=1) for step in range(20)]
     rare = [255 - image if index % 2 else image // (2 + index) for index, image in enumerate(rare)]
@@ -87,12 +87,12 @@ def test_rare_views_are_picked_from_a_monotonous_folder(tmp_path, monkeypatch):
 
 
 def test_a_long_video_is_examined_to_its_end_and_leaves_no_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "MAX_EXAMINED", 16)
+    monkeypatch.setattr(frame_loading, "MAX_EXAMINED", 16)
     monkeypatch.setattr(tempfile, "tempdir", str(write(tmp_path / "spool", [])))
     views = scenes(5)
     calibration = load_calibration(film(tmp_path / "gate.avi", [view for view in views for _ in range(20)]), ["x"])
-    assert (calibration.census.found, len(calibration)) == (100, 5)
-    assert calibration.census.examined <= 16
+    assert (calibration.stats.found, len(calibration)) == (100, 5)
+    assert calibration.stats.examined <= 16
     nearest = [np.argmin([cv2.absdiff(view, frame).mean() for view in views]) for (frame,) in calibration]
     assert sorted(nearest) == [0, 1, 2, 3, 4]
     assert not any((tmp_path / "spool").iterdir())
