@@ -13,8 +13,8 @@ import pytest
 
 from benchmarks.harness import Row, alternate
 from tests.layers import builds, cases
+from tests.layers.calls import torch_function
 from tests.layers.driver import Job
-from tests.layers.forms import torch_form
 
 torch = pytest.importorskip("torch")
 
@@ -145,7 +145,7 @@ every_size = pytest.mark.parametrize("size", SIZES, ids=lambda size: size[0])
 def test_plugin_against_pytorch(size, bandwidth, record):
     name, make, *shape, target = size
     case, inputs, plugin = prepared(make, 1, *shape)
-    eager = plain_inverse_fft2 if case.name == "InverseRealFft2" else torch_form(case)
+    eager = plain_inverse_fft2 if case.name == "InverseRealFft2" else torch_function(case)
     is_scan = case.name == "SelectiveScan2d"
     torch.compiler.reset()
     compiled = torch.compile(

@@ -1,12 +1,13 @@
 """The PyTorch and ONNX sides of snake.cu."""
 
+from onnx_ir import Value
 from torch import Tensor, nn
 
 from edgekit.layers import tracing
 from edgekit.layers.functions import Builder, Layer
 
 
-def body(op: Builder, x: str) -> str:
+def body(op: Builder, x: Value) -> Value:
     frequency = op.number("frequency")
     wave = op.Sin(op.Mul(x, frequency))
     return op.Add(x, op.Div(op.Mul(wave, wave), frequency))

@@ -18,10 +18,10 @@ def command(
     """Write a self-contained ONNX model, as a Triton model repository or with a DeepStream configuration."""
     from edgekit.arguments import fraction
     from edgekit.bundle import with_one_version
-    from edgekit.serving.package import package
+    from edgekit.serving.packaging import package
 
     conf = fraction("--conf", conf)
-    opened, graph = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
+    opened, packaged = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
     recipe = opened.manifest.spec.recipes[0]
     fit = recipe.fit if recipe.fit == "stretch" else f"{recipe.fit}, padded with {recipe.pad}"
     console.say(f"Input   {recipe.width}x{recipe.height} {recipe.color.upper()} planes from 0 to 255; {fit}")
@@ -30,4 +30,6 @@ def command(
         console.note("DeepStream pads with black, which moves scores a little. --frame leaves less padding.", "yellow")
     if (head := opened.manifest.spec.head) and head.extras:
         console.note(f"The package gives only boxes. For the model's {head.extras}, use Detector.", "yellow")
-    console.say(f"Wrote {output}, with the {graph.precision.upper()} graph.", "bold")
+    if not packaged.boxes_checked:
+        console.note("The boxes were not checked: the model finds nothing in the self-test's frames.", "yellow")
+    console.say(f"Wrote {output}, with the {packaged.graph.precision.upper()} graph.", "bold")

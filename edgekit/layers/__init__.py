@@ -1,7 +1,13 @@
-"""The layers that ONNX or TensorRT lacks, as PyTorch modules. `functions` has their ONNX side and needs no torch."""
+"""The layers that ONNX or TensorRT lacks.
+
+Each family is a pair of modules. `X.py` has its PyTorch modules, which are exported here and load torch on first use.
+`X_onnx.py` needs no torch, and has the layers' ONNX bodies and the patterns that find them in other exports.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from edgekit.layers import attention_onnx, fourier_onnx, sampling_onnx, scan_onnx
 
 if TYPE_CHECKING:
     from edgekit.layers.attention import DeformableAttention
@@ -11,17 +17,18 @@ if TYPE_CHECKING:
 
 __all__ = ["AffineSample", "DeformableAttention", "DySample", "InverseRealFft2", "RealFft2", "SelectiveScan2d"]
 
-_HOMES = {
-    "AffineSample": "sampling",
-    "DeformableAttention": "attention",
-    "DySample": "sampling",
-    "InverseRealFft2": "fourier",
-    "RealFft2": "fourier",
-    "SelectiveScan2d": "scan",
-}
+# Their patterns are tried in this order.
+FAMILIES = (
+    attention_onnx.FAMILY,
+    sampling_onnx.FAMILY,
+    fourier_onnx.FAMILY,
+    scan_onnx.FAMILY,
+)
+LAYERS = {layer.name: layer for family in FAMILIES for layer in family.layers}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'edgekit.layers' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"edgekit.layers.{_HOMES[name]}"), name)
+    for family in FAMILIES:
+        if LAYERS.get(name) in family.layers:
+            return getattr(importlib.import_module(family.torch_module), name)
+    raise AttributeError(f"module 'edgekit.layers' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention."""
+"""Multi-scale deformable attention in PyTorch."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from edgekit.errors import InputError
 from edgekit.layers import tracing
-from edgekit.layers.functions import DEFORMABLE_ATTENTION
-from edgekit.layers.functions.attention import point_maps
+from edgekit.layers.attention_onnx import DEFORMABLE_ATTENTION, point_maps
 
 Shapes = Sequence[tuple[int, int]]
 
@@ -17,8 +16,9 @@ Shapes = Sequence[tuple[int, int]]
 def deformable_attention(
     value: Tensor, locations: Tensor, weights: Tensor, shapes: Shapes, points: Sequence[int]
 ) -> Tensor:
-    """value [N,cells,heads,C]; locations [N,Q,heads,P,2], x and y from 0 to 1; weights [N,Q,heads,P] -> [N,Q,heads,C].
+    """Return each query's weighted sum of the values at its sampling locations, as [N,Q,heads,C].
 
+    `value` is [N,cells,heads,C], `weights` [N,Q,heads,P], and `locations` [N,Q,heads,P,2], with x and y from 0 to 1.
     Each level has a (height, width) in `shapes` and a number of the P points in `points`.
     """
     batch, cells, heads, channels = value.shape
@@ -33,17 +33,20 @@ def deformable_attention(
         return tracing.node(DEFORMABLE_ATTENTION, [value, locations, weights], shape, **point_maps(shapes, points))
     maps = value.permute(0, 2, 3, 1).flatten(0, 1).split(areas, dim=2)
     grids = (2 * locations - 1).to(value.dtype).transpose(1, 2).flatten(0, 1).split(list(points), dim=2)
-    # On the CPU, PyTorch misreads halves that are not contiguous.
+    # On the CPU, PyTorch misreads FP16 tensors that are not contiguous.
     samples = [
         functional.grid_sample(level.unflatten(2, shape).contiguous(), grid.contiguous(), align_corners=False)
         for level, shape, grid in zip(maps, shapes, grids, strict=True)
     ]
-    mixed = (torch.cat(samples, dim=3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
-    return mixed.unflatten(0, (batch, heads)).permute(0, 3, 1, 2)
+    attended = (torch.cat(samples, dim=3) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
+    return attended.unflatten(0, (batch, heads)).permute(0, 3, 1, 2)
 
 
 class DeformableAttention(nn.Module):
-    """Each query mixes a few points that it picks around its reference on every level (Zhu et al., 2021)."""
+    """Attention in which each query samples a few points around its reference on every level (Zhu et al., 2021).
+
+    `points` has the number of points on each level. Raises InputError unless `heads` divides `channels`.
+    """
 
     def __init__(self, channels: int, heads: int = 8, points: Sequence[int] = (4, 4, 4)) -> None:
         super().__init__()
@@ -56,7 +59,10 @@ class DeformableAttention(nn.Module):
         self.project_output = nn.Linear(channels, channels)
 
     def forward(self, query: Tensor, reference: Tensor, value: Tensor, shapes: Shapes) -> Tensor:
-        """query [N,Q,C]; reference [N,Q,2], x and y from 0 to 1; value [N,cells,C], the levels one after another."""
+        """Return [N,Q,C] for `query` [N,Q,C] and `reference` [N,Q,2], whose x and y run from 0 to 1.
+
+        `value` [N,cells,C] holds the levels one after another, and `shapes` the height and width of each.
+        """
         maps = point_maps(shapes, self.points)
         sizes = query.new_tensor([maps["widths"], maps["heights"]]).T
         locations = reference[:, :, None, None] + self.offsets(query).unflatten(2, (self.heads, -1, 2)) / sizes

@@ -1,6 +1,7 @@
 """From a PyTorch module to an ONNX file that is known to compute the same."""
 
 import copy
+import importlib
 import inspect
 import io
 import json
@@ -8,34 +9,34 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import msgspec
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Recipe, cache_folder, sha256, write_file
 from edgekit.errors import EdgekitError, InputError, ModelError, VerificationError
-from edgekit.layers import tracing
-from edgekit.layers.functions import attach
-from edgekit.layers.replacements import replacing
+from edgekit.layers import FAMILIES, tracing
+from edgekit.layers.functions import add_functions
 from edgekit.media.names import names_in
 
 RecipeFields = Mapping[str, Any]
 
 _OPSET = 18
-_TALKATIVE = "torch.onnx", "torch.fx.experimental.symbolic_shapes"
+_NOISY_LOGGERS = "torch.onnx", "torch.fx.experimental.symbolic_shapes"
 _TRACED_BATCH = 2  # PyTorch takes an axis of 1 for a constant
 _CHECKED_BATCHES = 1, 3
-_TOLERANCE = 2e-3  # of an output's spread
-_SHARE_OF_ROWS = 0.98
+_TOLERANCE = 2e-3  # as a share of an output's standard deviation
+_SHARE_OF_ROWS = 0.98  # after a TopK, this many must have a match
 _MOST_ROWS = 4000  # more than TensorRT's top-k gives
 
 
@@ -51,9 +52,19 @@ def export(
 ) -> Path:
     """Write the module as FP32 ONNX of the example's size, with a free batch axis if the module allows one.
 
-    `example` holds the positional arguments of `forward`; a mapping's keys name them. `recipe` holds the fields of
-    `Recipe` that the model was trained with, for all inputs or for each, and `names` its classes. With no `path`, the
-    file goes into the cache. Nothing is written unless the graph agrees with the module on inputs that it has not seen.
+    Args:
+        module: It is copied, and left as it is.
+        example: The positional arguments of `forward`. A mapping's keys name them.
+        path: The file to write. By default it goes into the cache.
+        input_names: Names for the graph's inputs.
+        output_names: Names for the graph's outputs.
+        recipe: The fields of `Recipe` that the model was trained with, for all inputs or for each.
+        names: The class names.
+
+    Raises:
+        InputError: An argument cannot be used, or the file cannot be written.
+        ModelError: The module does not run or cannot be traced.
+        VerificationError: The graph differs from the module on new inputs. Nothing is written.
     """
     if isinstance(example, Mapping):
         input_names, example = input_names or list(example), list(example.values())
@@ -65,14 +76,14 @@ def export(
 
     with _explaining(module, "cannot be copied to the CPU"):
         module = copy.deepcopy(module).cpu().float().eval()
-    with replacing(module), torch.no_grad():
+    with _replacing_calls(module), torch.no_grad():
         with _explaining(module, "does not run on the example"):
             _check_order(module, input_names or ())
             module(*examples)
         model = _to_onnx(module, examples, input_names, output_names)
-        onnx.helper.set_model_props(model, metadata)
-        content = model.SerializeToString()
-        _check(module, Session(content), examples, _ranked(model))
+        model.metadata_props.update(metadata)
+        content = graphs.serialize(model)
+        _check(module, Session(content), examples, _after_top_k(model))
 
     target = cache_folder() / "exports" / f"{sha256(content)[:16]}.onnx" if path is None else Path(path)
     try:
@@ -83,8 +94,18 @@ def export(
     return target
 
 
+@contextmanager
+def _replacing_calls(module: nn.Module) -> Iterator[None]:
+    """Let each layer family replace the calls in other people's modules that ONNX cannot express."""
+    with ExitStack() as stack:
+        for family in FAMILIES:
+            if replace_calls := getattr(importlib.import_module(family.torch_module), "replace_calls", None):
+                stack.enter_context(replace_calls(module))
+        yield
+
+
 def _check_order(module: nn.Module, input_names: Sequence[str]) -> None:
-    """Inputs are passed by position, so one that is named after another parameter would be fed in its place."""
+    """Refuse an input that is named after a parameter at another position, since inputs are passed by position."""
     declared = inspect.signature(module.forward).parameters.values()
     parameters = [one.name for one in declared if one.kind is not one.VAR_POSITIONAL]
     if any(name in parameters and parameters.index(name) != at for at, name in enumerate(input_names)):
@@ -104,15 +125,15 @@ def _metadata(
         except ValueError as error:
             raise InputError(f"The class names cannot be used: {error}. Pass a list of them.") from None
     if recipe is not None:
-        recipes = [_checked(fields) for fields in ([recipe] if isinstance(recipe, Mapping) else recipe)]
+        recipes = [_check_recipe(fields) for fields in ([recipe] if isinstance(recipe, Mapping) else recipe)]
         if not isinstance(recipe, Mapping) and len(recipes) != inputs:
             raise InputError(f"There are {len(recipes)} recipes for {inputs} inputs. Give one for all, or one each.")
         metadata["edgekit.recipe"] = json.dumps(recipes[0] if isinstance(recipe, Mapping) else recipes)
     return metadata
 
 
-def _checked(fields: RecipeFields) -> dict[str, Any]:
-    """Here, because convert would pass over a recipe that it cannot read."""
+def _check_recipe(fields: RecipeFields) -> dict[str, Any]:
+    """Return a recipe's fields if they are valid. Converting would silently ignore invalid ones."""
     types = get_type_hints(Recipe)
     if unknown := sorted(set(fields) - set(types)):
         raise InputError(f"A recipe has no field {', '.join(unknown)}. Its fields are {', '.join(types)}.")
@@ -134,7 +155,7 @@ def _trace(module: nn.Module, examples: list[Tensor]) -> torch.export.ExportedPr
 
 def _to_onnx(
     module: nn.Module, examples: list[Tensor], input_names: Sequence[str] | None, output_names: Sequence[str] | None
-) -> onnx.ModelProto:
+) -> ir.Model:
     with _explaining(module, "cannot be exported"), _quietly(), tracing.recording() as layers:
         traced = _trace(module, examples)
         program = torch.onnx.export(
@@ -145,24 +166,23 @@ def _to_onnx(
     program.rename_axes({str(x.shape[0]): "batch" for x in graph.inputs if x.shape and x.shape.is_dynamic(0)})
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the user's files
-    model = program.model_proto
-    attach(model, sorted(layers, key=lambda layer: layer.name))
-    return model
+    add_functions(program.model, layers)
+    return program.model
 
 
-def _ranked(model: onnx.ModelProto) -> set[str]:
-    """The tensors that come after a top-k."""
-    ranked: set[str] = set()
-    for node in model.graph.node:
-        if node.op_type == "TopK" or not ranked.isdisjoint(node.input):
-            ranked.update(filter(None, node.output))
-    return ranked
+def _after_top_k(model: ir.Model) -> set[str]:
+    """Return the names of the tensors that depend on a TopK."""
+    ranked: set[ir.Value] = set()
+    for node in model.graph:
+        if node.op_type == "TopK" or not ranked.isdisjoint(node.inputs):
+            ranked.update(node.outputs)
+    return {str(value.name) for value in ranked}
 
 
 def _check(module: nn.Module, session: Session, examples: list[Tensor], ranked: set[str]) -> None:
     generator = torch.Generator().manual_seed(0)
     for batch in _CHECKED_BATCHES:
-        inputs = [_unseen(x if session.fixed_batch else _at_batch(x, batch), generator) for x in examples]
+        inputs = [_noise_like(x if session.fixed_batch else _at_batch(x, batch), generator) for x in examples]
         actual = session.run({name: x.numpy() for name, x in zip(session.inputs, inputs, strict=True)})
         with _explaining(module, "does not run on a new input"):
             expected = [leaf for leaf in tree_leaves(module(*inputs)) if isinstance(leaf, Tensor)]
@@ -176,7 +196,7 @@ def _check(module: nn.Module, session: Session, examples: list[Tensor], ranked: 
 
 
 def _agree(ours: NDArray[Any], theirs: NDArray[Any], ranked: bool) -> bool:
-    """After a top-k, rounding may reorder the rows of nearly equal score, and change the last few."""
+    """Compare two outputs. After a TopK, rounding may reorder rows of nearly equal score, and change the last few."""
     finite = theirs[np.isfinite(theirs)]
     allowed = _TOLERANCE * finite.std() + 1e-5 * np.abs(finite).max() if finite.size else 0
     if np.allclose(ours, theirs, rtol=0, atol=allowed):
@@ -192,8 +212,8 @@ def _at_batch(x: Tensor, batch: int) -> Tensor:
     return x[torch.arange(batch) % len(x)]
 
 
-def _unseen(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Noise over the example's range, or from 0 to 1 if it is blank. Integers, such as sizes, stay as they are."""
+def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Return noise over the example's range, or from 0 to 1 if it is blank. Integers, such as sizes, are kept."""
     if not x.is_floating_point():
         return x
     low, high = x.aminmax()
@@ -220,8 +240,8 @@ def _explaining(module: nn.Module, failure: str) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and prints a whole graph before it fails."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, _TALKATIVE)}
+    """Silence the exporter, which warns about its own internals and prints a whole graph before it fails."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""DySample upsampling, and warping by an affine matrix."""
+"""DySample upsampling, and warping by an affine matrix, in PyTorch."""
 
 from typing import Literal
 
@@ -8,13 +8,16 @@ from torch.nn import functional
 
 from edgekit.errors import InputError
 from edgekit.layers import tracing
-from edgekit.layers.functions import AFFINE_SAMPLE, DYSAMPLE
+from edgekit.layers.sampling_onnx import AFFINE_SAMPLE, DYSAMPLE
 
 _OFFSET_RANGE = 0.25  # DySample's static range factor
 
 
 def dysample(x: Tensor, offset: Tensor, scale: int, groups: int) -> Tensor:
-    """Upsample x, read `offset` pixels from each pixel's centre: [N, (x|y, group, cell row, cell column), H, W]."""
+    """Upsample x [N,C,H,W] by sampling it at offsets, in pixels, from the centre of each pixel.
+
+    `offset` is [N, 2 * groups * scale * scale, H, W], ordered by x or y, group, output row and output column.
+    """
     batch, channels, height, width = x.shape
     shape = (batch, channels, height * scale, width * scale)
     if tracing.is_recording():
@@ -29,6 +32,7 @@ def dysample(x: Tensor, offset: Tensor, scale: int, groups: int) -> Tensor:
 
 
 def affine_sample(x: Tensor, theta: Tensor, align_corners: bool = False, padding_mode: str = "zeros") -> Tensor:
+    """Warp x [N,C,H,W] by theta [N,2,3], keeping its size."""
     if tracing.is_recording():
         attributes = {"align_corners": int(align_corners), "padding_mode": padding_mode}
         return tracing.node(AFFINE_SAMPLE, [x, theta], x.shape, **attributes)
@@ -37,7 +41,10 @@ def affine_sample(x: Tensor, theta: Tensor, align_corners: bool = False, padding
 
 
 class DySample(nn.Module):
-    """Learned upsampling (Liu et al., 2023), with linear offsets and a static range. Untrained, it is near bilinear."""
+    """Learned upsampling (Liu et al., 2023), with linear offsets and a static range. Untrained, it is near bilinear.
+
+    Each of the `groups` of channels has its own offsets. Raises InputError unless `groups` divides `channels`.
+    """
 
     cell_centres: Tensor
 
@@ -54,6 +61,7 @@ class DySample(nn.Module):
         self.register_buffer("cell_centres", torch.stack([centres, centres.mT]).flatten(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Upsample [N,C,H,W] by `scale`."""
         assert self.offset.bias is not None
         # Scaling and shifting the parameters, not the result, leaves one convolution in the exported graph.
         bias = self.offset.bias * _OFFSET_RANGE + self.cell_centres
@@ -61,7 +69,7 @@ class DySample(nn.Module):
 
 
 class AffineSample(nn.Module):
-    """`affine_grid` and a bilinear `grid_sample` in one: warps x [N,C,H,W] by theta [N,2,3] and keeps its size."""
+    """PyTorch's `affine_grid` and a bilinear `grid_sample` in one layer, with the same arguments."""
 
     def __init__(self, align_corners: bool = False, padding_mode: Literal["zeros", "border"] = "zeros") -> None:
         super().__init__()
@@ -70,4 +78,5 @@ class AffineSample(nn.Module):
         self.align_corners, self.padding_mode = align_corners, padding_mode
 
     def forward(self, x: Tensor, theta: Tensor) -> Tensor:
+        """Warp x [N,C,H,W] by theta [N,2,3], keeping its size."""
         return affine_sample(x, theta, self.align_corners, self.padding_mode)

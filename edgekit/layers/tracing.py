@@ -1,4 +1,4 @@
-"""How a layer's PyTorch form becomes a single node while `export` traces it."""
+"""How a layer's PyTorch module becomes a single node while `export` traces it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _seen: ContextVar[set[Layer]] = ContextVar("layers")
 
 @contextmanager
 def recording() -> Iterator[set[Layer]]:
-    """Inside, layers are traced as nodes, and the set gathers them. Any other exporter sees plain PyTorch."""
+    """Trace layers as single nodes, and gather them in the yielded set. Any other exporter sees plain PyTorch."""
     token = _seen.set(set())
     try:
         yield _seen.get()
@@ -24,11 +24,12 @@ def recording() -> Iterator[set[Layer]]:
 
 
 def is_recording() -> bool:
+    """Tell whether `edgekit.export` is tracing, so that a module must call `node` in place of its own arithmetic."""
     return torch.compiler.is_exporting() and _seen.get(None) is not None
 
 
 def node(layer: Layer, inputs: Sequence[Tensor], shape: Sequence[int], **attributes: Any) -> Tensor:
-    """The output of the layer's node. Call it only where `is_recording()`."""
+    """Trace a layer's node and return its output, which has `shape`. Call it only while `is_recording()`."""
     _seen.get().add(layer)
     return torch.onnx.ops.symbolic(
         f"{layer.namespace}::{layer.name}",

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from edgekit.sample.debris import NAMES
-from edgekit.sample.runway import Scene, save_scenes, scene
+from edgekit.sample.runway import NAMES, Scene, save_scenes, scene
 
 __all__ = ["MODEL", "NAMES", "Scene", "save_scenes", "scene"]
 

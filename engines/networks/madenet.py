@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from edgekit.layers import AffineSample
-from edgekit.layers.blocks import CDEM, Conv, Residual
-from edgekit.layers.blocks.yolo import projection
+from edgekit.layers.blocks import CDEM, Conv, Residual, projection
 from engines.networks.heads.anchored import CascadeHead
 from engines.networks.heads.base import Priors, output_layer
 from engines.networks.parts import Yolo

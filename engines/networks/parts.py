@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from edgekit.layers.blocks.yolo import Conv
+from edgekit.layers.blocks import Conv
 from engines.networks.heads.base import Head
 
 Stage = Callable[[int, int], nn.Module]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from edgekit.layers.blocks.yolo import SPPF, C2f
+from edgekit.layers.blocks import SPPF, C2f
 from engines.networks.heads.distribution import DistributionHead
 from engines.networks.parts import Backbone, PathAggregation, Yolo, strided_conv
 

@@ -4,18 +4,18 @@
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import edgekit
+from edgekit import graphs
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.bundle import Bundle
-from edgekit.compiler import fusion
 from edgekit.compiler.verify import check_same_detections
 from edgekit.evaluation import Labels, score
+from edgekit.layers import variants
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.decode import Candidates
 from edgekit.tasks.detection.nms import suppress
@@ -105,8 +105,8 @@ def test_int8_still_finds_the_debris(deployed):
 
 def test_the_first_graph_holds_the_papers_layer_as_a_plugin(deployed):
     for bundle in (deployed.fp16, deployed.int8):
-        nodes = onnx.load_from_string(bundle.read("model.onnx")).graph.node
-        layers = {node.op_type for node in nodes if fusion.is_layer(node)}
+        nodes = graphs.parse(bundle.read("model.onnx")).graph
+        layers = {node.op_type for node in nodes if variants.is_layer(node)}
         assert layers == LAYERS[deployed.trained.network.removesuffix("-reduced")]
 
 
@@ -115,7 +115,7 @@ def test_tensorrt_builds_both_precisions_from_the_standard_op_bodies(deployed, c
     for bundle, element in ((deployed.fp16, "Half"), (deployed.int8, "Int8")):
         model = bundle.read(next(graph.file for graph in bundle.manifest.graphs if not graph.plugins))
         types = built_input_types(model, caplog)
-        convs = [node.name for node in onnx.load_from_string(model).graph.node if node.op_type == "Conv"]
+        convs = [node.name for node in graphs.parse(model).graph if node.op_type == "Conv"]
         assert sum(element in types.get(name, ()) for name in convs) > len(convs) / 2
 
 
@@ -129,4 +129,5 @@ def test_ds_myolo_has_about_the_published_size(network):
 @pytest.mark.parametrize("network", [name for name in DESIGNS if not name.endswith(("reduced", "sample"))])
 def test_tensorrt_builds_each_network_at_its_full_size(network, tmp_path):
     commands.export(network, tmp_path / "model.onnx")
-    assert build_plan(fusion.without_plugins(onnx.load(tmp_path / "model.onnx")).SerializeToString())
+    model = graphs.parse((tmp_path / "model.onnx").read_bytes())
+    assert build_plan(graphs.serialize(variants.without_plugins(model)))

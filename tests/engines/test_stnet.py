@@ -1,16 +1,16 @@
 # ruff: noqa: E402
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
 
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
-from edgekit.compiler import fusion
+from edgekit.layers import variants
 from engines.catalogue import DESIGNS
 from engines.deployment import to_onnx
 from engines.networks.stnet import FastFourierBlock
@@ -63,14 +63,15 @@ def exported(tmp_path_factory):
     design = DESIGNS["stnet-reduced"]
     torch.manual_seed(0)
     model = settled(design.build(1), *design.recipes[0].shape)
-    return model, onnx.load(to_onnx(model, design, None, tmp_path_factory.mktemp("stnet") / "stnet.onnx"))
+    path = to_onnx(model, design, None, tmp_path_factory.mktemp("stnet") / "stnet.onnx")
+    return model, graphs.parse(path.read_bytes())
 
 
 def test_stnet_exports_with_its_fourier_block_at_work(exported):
     model, graph = exported
-    assert [node.op_type for node in graph.graph.node if fusion.is_layer(node)] == ["RealFft2", "InverseRealFft2"]
+    assert [node.op_type for node in graph.graph if variants.is_layer(node)] == ["RealFft2", "InverseRealFft2"]
     images = torch.rand(2, 3, 96, 160)
-    logits = Session(fusion.without_plugins(graph).SerializeToString()).run({"images": images.numpy()})["logits"]
+    logits = Session(graphs.serialize(variants.without_plugins(graph))).run({"images": images.numpy()})["logits"]
     assert logits.shape == (2, 1, 96, 160)
     np.testing.assert_allclose(logits, model(images), atol=1e-4)
     with model.fourier.restore.register_forward_hook(lambda *call: call[-1] * 0):
@@ -79,4 +80,4 @@ def test_stnet_exports_with_its_fourier_block_at_work(exported):
 
 @pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
 def test_tensorrt_builds_stnet_from_the_standard_op_bodies(exported):
-    assert build_plan(fusion.without_plugins(exported[1]).SerializeToString())
+    assert build_plan(graphs.serialize(variants.without_plugins(exported[1])))

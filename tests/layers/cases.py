@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from edgekit.layers.functions import LAYERS
-from edgekit.layers.functions.attention import point_maps
+from edgekit.layers import LAYERS
+from edgekit.layers.attention_onnx import point_maps
 from tests.layers.references import REFERENCES
 
 

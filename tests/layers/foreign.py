@@ -57,7 +57,7 @@ class Warp(nn.Module):
 
 
 class Attention(nn.Module):
-    """Deformable DETR's form, which stacks levels that have the same number of points."""
+    """Deformable DETR's version, which stacks levels that have the same number of points."""
 
     heads, points, queries = 2, 3, 5
 

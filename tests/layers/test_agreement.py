@@ -8,22 +8,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler import fusion
-from edgekit.layers.functions import LAYERS
+from edgekit.layers import LAYERS, variants
 from tests.layers import builds, cases
+from tests.layers.calls import onnx_model, torch_function
 from tests.layers.driver import PluginError, run_on_cpu
-from tests.layers.forms import onnx_form, torch_form
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
 TYPES = st.sampled_from([np.float32, np.float16])
 
 
 def run_body(case, opset=18):
-    model, feed = onnx_form(case, opset)
-    onnx.checker.check_model(model, full_check=True)
-    y = Session(model.SerializeToString()).run(feed)["y"]
-    assert fusion.output_shape(model.graph.node[0], [x.shape for x in case.inputs]) == y.shape
+    model, feed = onnx_model(case, opset)
+    onnx.checker.check_model(graphs.serialize(model), full_check=True)
+    y = Session(graphs.serialize(model)).run(feed)["y"]
+    assert variants.output_shape(model.graph[0], [x.shape for x in case.inputs]) == y.shape
     return y
 
 
@@ -33,7 +33,7 @@ def run_body(case, opset=18):
 def test_module_matches_the_reference(name, data):
     torch = pytest.importorskip("torch")
     case = data.draw(cases.DRAWN[name])
-    case.check(torch_form(case)(*map(torch.from_numpy, case.inputs)).numpy())
+    case.check(torch_function(case)(*map(torch.from_numpy, case.inputs)).numpy())
 
 
 @every_layer

@@ -7,11 +7,10 @@ import onnx
 import pytest
 
 import edgekit
-from edgekit import layers, sample
+from edgekit import graphs, layers, sample
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler import fusion
-from edgekit.compiler.legacy import opset_of
 from edgekit.evaluation import evaluate, match_classes, read_coco
+from edgekit.layers import fusion, variants
 from tests.layers import builds
 from tests.layers.cases import Case
 from tests.layers.driver import run_on_cpu
@@ -51,40 +50,36 @@ class Filter(nn.Module):
 
 
 def graphs_of(bundle):
-    return {graph: onnx.load_from_string(bundle.read(graph.file)) for graph in bundle.manifest.graphs}
+    return {graph: graphs.parse(bundle.read(graph.file)) for graph in bundle.manifest.graphs}
 
 
 def layer_calls(model, batch=1):
     """Each layer node with the tensors that it gets in a run, and what its body makes of them."""
-    model = fusion.attach_bodies(model)
-    nodes = [node for node in model.graph.node if fusion.is_layer(node)]
-    model.graph.output.extend(
-        onnx.ValueInfoProto(name=n) for n in {n for node in nodes for n in (*node.input, *node.output)}
-    )
-    session = Session(model.SerializeToString())
+    model = variants.attach_bodies(model)
+    nodes = [node for node in model.graph if variants.is_layer(node)]
+    probed = graphs.extract(model, [value for node in nodes for value in (*node.inputs, *node.outputs)])
+    session = Session(graphs.serialize(probed))
     random = np.random.default_rng(0)
     tensors = session.run(
         {name: random.integers(0, 256, (batch, *kind.shape)) for name, kind in session.inputs.items()}
     )
     for node in nodes:
-        values = {
-            a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if not a.name.startswith("plugin_")
-        }
-        attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
-        yield Case(node.op_type, tuple(tensors[name] for name in node.input), attributes), tensors[node.output[0]]
+        attributes = {name: value for name, value in graphs.attributes_of(node).items() if "plugin_" not in name}
+        inputs = tuple(tensors[value.name] for value in node.inputs)
+        yield Case(node.op_type, inputs, attributes), tensors[node.outputs[0].name]
 
 
 def assert_kernels_reproduce_the_bodies(bundle, names, batch=1):
     """In every plugin graph. Each has a plugin-free one next in line."""
-    graphs = graphs_of(bundle)
+    models = graphs_of(bundle)
     assert not bundle.manifest.report["dropped"]
     assert bundle.manifest.graphs[0].plugins == ("edgekit",)
-    for graph, following in zip(graphs, [*list(graphs)[1:], None], strict=True):
-        assert not graphs[graph].functions
+    for graph, following in zip(models, [*list(models)[1:], None], strict=True):
+        assert not models[graph].functions
         if not graph.plugins:
             continue
         assert (following.precision, following.plugins) == (graph.precision, ())
-        calls = list(layer_calls(graphs[graph], batch))
+        calls = list(layer_calls(models[graph], batch))
         assert sorted(case.name for case, _ in calls) == sorted(names)
         for case, expected in calls:
             assert [x.dtype for x in case.inputs] == [x.dtype for x in case.typed(expected.dtype).inputs]
@@ -124,7 +119,7 @@ def test_fourier_sums_past_the_largest_half_stay_finite_in_an_fp16_bundle(tmp_pa
     for calib in (frames, None):
         bundle = edgekit.convert(source, tmp_path / "b", calib=calib, build=False)
         assert bundle.manifest.graphs[0].precision == "fp16"
-        (_, spectrum), (_, maps) = layer_calls(onnx.load_from_string(bundle.read("model.onnx")))
+        (_, spectrum), (_, maps) = layer_calls(graphs.parse(bundle.read("model.onnx")))
         assert np.finfo(np.float16).max < np.abs(spectrum).max() < np.inf
         assert np.isfinite(maps).all()
 
@@ -145,18 +140,18 @@ def test_a_users_plugin_travels_in_the_bundle_with_its_body_as_the_fallback(snak
     (first, with_plugin), (second, without), *_ = graphs_of(bundle).items()
     assert (first.precision, first.plugins, second.plugins) == ("int8", (library.name,), ())
     assert bundle.read(library.name) == library.read_bytes()
-    assert not fusion.layer_names(without)
+    assert not variants.layer_names(without)
     assert not with_plugin.functions
-    with_plugin.functions.extend(onnx.load(snake_model).functions)
-    for entry in (entry for function in with_plugin.functions for entry in function.opset_import):
-        entry.version = opset_of(with_plugin)
+    with_plugin.functions.update(graphs.parse(snake_model.read_bytes()).functions)
+    for function in with_plugin.functions.values():
+        function.opset_imports[""] = graphs.opset_of(with_plugin)
     [(case, expected)] = layer_calls(with_plugin)
     np.testing.assert_allclose(run_on_cpu(case, library), expected, atol=2e-3)
 
 
 def test_without_its_library_a_users_layer_is_standard_operators(snake_model, tmp_path):
-    graphs = graphs_of(edgekit.convert(snake_model, tmp_path / "b", build=False))
-    assert not any(graph.plugins or model.functions for graph, model in graphs.items())
+    models = graphs_of(edgekit.convert(snake_model, tmp_path / "b", build=False))
+    assert not any(graph.plugins or model.functions for graph, model in models.items())
 
 
 def test_the_attention_of_a_real_model_is_fused_and_gives_the_same_outputs(data):
@@ -164,11 +159,11 @@ def test_the_attention_of_a_real_model_is_fused_and_gives_the_same_outputs(data)
     del model.graph.input[1:]
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([[320, 320]]), "orig_target_sizes"))
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
-    fused, found = fusion.fuse(model)
+    fused, found = fusion.fuse(source := graphs.from_proto(model))
     assert found == ["DeformableAttention"] * 3
-    assert not any(node.op_type == "GridSample" for node in fused.graph.node)
+    assert not any(node.op_type == "GridSample" for node in fused.graph)
     feed = {"images": np.random.default_rng(0).random((1, 3, 320, 320))}
-    ours, theirs = (Session(one.SerializeToString()).run(feed)["scores"] for one in (fused, model))
+    ours, theirs = (Session(graphs.serialize(one)).run(feed)["scores"] for one in (fused, source))
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 

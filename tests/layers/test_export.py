@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 import edgekit
-from edgekit import layers
+from edgekit import graphs, layers
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler import fusion
 from edgekit.errors import InputError, ModelError, VerificationError
+from edgekit.layers import variants
 from tests.layers import cases
 
 torch = pytest.importorskip("torch")
@@ -62,7 +62,9 @@ def test_each_module_is_one_node_and_matches_pytorch_at_any_batch(tmp_path):
     path = edgekit.export(module, example, tmp_path / "new" / "model.onnx", recipe=recipe, names=names)
     model = onnx.load(path)
     onnx.checker.check_model(model, full_check=True)
-    assert sorted(node.op_type for node in model.graph.node if fusion.is_layer(node)) == sorted(layers.__all__)
+    assert sorted(node.op_type for node in graphs.from_proto(model).graph if variants.is_layer(node)) == sorted(
+        layers.__all__
+    )
     assert [tensor.name for tensor in model.graph.input] == ["x", "theta"]
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     assert json.loads(metadata["edgekit.recipe"]) == recipe

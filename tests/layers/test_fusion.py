@@ -5,8 +5,9 @@ import onnx
 import onnxsim
 import pytest
 
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler import fusion
+from edgekit.layers import fusion, variants
 
 torch = pytest.importorskip("torch")
 
@@ -16,20 +17,20 @@ SHAPE = (8, 12, 21)
 
 
 def fused(module, batches=(1, 3), simplify=True, **options):
-    """What was found, and the operators that remain, once both forms of the result have matched PyTorch."""
+    """What was found, and the operators that remain, once both variants of the result have matched PyTorch."""
     model = foreign.exported(
         module, torch.randn(2 if len(batches) > 1 else batches[0], *SHAPE), free_batch=len(batches) > 1, **options
     )
-    model, found = fusion.fuse(onnxsim.simplify(model)[0] if simplify else model)
-    for form in (fusion.attach_bodies(fusion.with_plugins(model)), fusion.without_plugins(model)):
-        onnx.checker.check_model(form, full_check=True)
-        session = Session(form.SerializeToString())
+    model, found = fusion.fuse(graphs.from_proto(onnxsim.simplify(model)[0] if simplify else model))
+    for variant in (variants.attach_bodies(variants.with_plugins(model)), variants.without_plugins(model)):
+        onnx.checker.check_model(graphs.serialize(variant), full_check=True)
+        session = Session(graphs.serialize(variant))
         for x in (torch.randn(batch, *SHAPE) for batch in batches):
             expected = module(x)
             actual = session.run(dict.fromkeys(session.inputs, x.numpy())).values()
             for ours, theirs in zip(actual, expected if isinstance(expected, tuple) else [expected], strict=True):
                 np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
-    return found, [node.op_type for node in model.graph.node]
+    return found, [node.op_type for node in model.graph]
 
 
 @pytest.fixture(autouse=True)
@@ -100,5 +101,5 @@ def test_other_transforms_become_matrix_products():
 
 
 def test_a_graph_with_nothing_to_find_is_returned_as_it_is():
-    model = foreign.exported(torch.nn.Conv2d(8, 2, 1), torch.randn(1, *SHAPE))
-    assert fusion.fuse(model)[0] is fusion.with_plugins(model) is fusion.without_plugins(model) is model
+    model = graphs.from_proto(foreign.exported(torch.nn.Conv2d(8, 2, 1), torch.randn(1, *SHAPE)))
+    assert fusion.fuse(model)[0] is variants.with_plugins(model) is variants.without_plugins(model) is model

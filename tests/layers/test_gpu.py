@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.layers import builds, cases
+from tests.layers.calls import torch_function
 from tests.layers.driver import Job, PluginError
-from tests.layers.forms import torch_form
 
 pytestmark = pytest.mark.gpu
 
@@ -61,4 +61,4 @@ def test_plugin_replays_from_a_captured_graph(case, dtype):
 def test_the_inverse_module_gives_on_a_gpu_what_it_exports(size):
     torch = pytest.importorskip("torch")
     case = cases.inverse_real_fft2(1, 64, *size)
-    case.check(torch_form(case)(torch.from_numpy(case.inputs[0]).cuda()).cpu().numpy())
+    case.check(torch_function(case)(torch.from_numpy(case.inputs[0]).cuda()).cpu().numpy())

@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import pytest
 
+from edgekit import graphs
 from edgekit.backends.tensorrt.builder import build_plan
-from edgekit.compiler import fusion
-from edgekit.layers.functions import LAYERS
+from edgekit.layers import LAYERS, variants
 from tests.layers import builds, cases
-from tests.layers.forms import onnx_form
+from tests.layers.calls import onnx_model
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -65,17 +65,17 @@ def printed_by(script, *arguments):
 
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=repr)
 def test_standard_op_body_builds_in_both_types_and_with_a_free_batch(case):
-    assert build_plan(fusion.without_plugins(onnx_form(case)[0]).SerializeToString())
-    model, _ = onnx_form(case.typed(np.float16), opset=19)
-    for shape in (tensor.type.tensor_type.shape for tensor in model.graph.input):
-        if len(shape.dim) > 2:
-            shape.dim[0].dim_param = "batch"
-    assert build_plan(fusion.without_plugins(model).SerializeToString(), batch=3)
+    assert build_plan(graphs.serialize(variants.without_plugins(onnx_model(case)[0])))
+    model, _ = onnx_model(case.typed(np.float16), opset=19)
+    for shape in (value.shape for value in model.graph.inputs):
+        if len(shape) > 2:
+            shape[0] = "batch"
+    assert build_plan(graphs.serialize(variants.without_plugins(model)), batch=3)
 
 
 def test_parser_hands_each_node_and_its_attributes_to_the_plugin_of_its_name(tmp_path):
     for case in ONE_OF_EACH:
-        (tmp_path / case.name).write_bytes(fusion.with_plugins(onnx_form(case)[0]).SerializeToString())
+        (tmp_path / case.name).write_bytes(graphs.serialize(variants.with_plugins(onnx_model(case)[0])))
     assert printed_by(_PARSE, json.dumps(DECLARED), *tmp_path.iterdir()) == {
         case.name: {key: value if isinstance(value, str | list) else [value] for key, value in case.attributes.items()}
         for case in ONE_OF_EACH

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgekit.layers.blocks.yolo import Conv
+from edgekit.layers.blocks import Conv
 from engines.networks.heads.base import RARE, Cells, Head, Priors, Truth, output_layer, score_loss
 
 

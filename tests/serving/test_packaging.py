@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import edgekit
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.backends.onnx_runtime import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.compiler.network import Network
-from edgekit.serving.model import self_contained
-from edgekit.serving.package import run_package
+from edgekit.serving import packaging
+from edgekit.serving.packaging import run_package
+from edgekit.serving.serving_model import build_serving_model
 from edgekit.tasks.detection.postprocess import postprocess
 from edgekit.tasks.task import CallOptions
 from tests.support.cli import run_cli
@@ -43,7 +44,9 @@ def constant_network(spec, outputs):
 def test_any_head_inside_the_graph_gives_the_runtimes_candidates(seed, multi_label):
     spec, outputs = random_head(np.random.default_rng(seed))
     spec = spec.with_head(replace(spec.head, multi_label=multi_label))
-    session = Session(self_contained(constant_network(spec, outputs), spec, None).SerializeToString())
+    session = Session(
+        graphs.serialize(build_serving_model(graphs.from_proto(constant_network(spec, outputs)), spec, None))
+    )
     scores, class_id, corners = run_package(session, spec, np.zeros((9, 9), np.uint8))
     expected = postprocess(
         {name: x[0] for name, x in outputs.items()}, spec, CallOptions(0, max_det=30, suppress=False)
@@ -101,10 +104,25 @@ def test_a_deepstream_configuration_follows_the_recipe_and_its_model_builds(bund
 def test_names_stay_one_to_a_line_and_no_folder_is_replaced(tmp_path):
     network = locator()
     toy = toy_bundle(
-        tmp_path / "toy", Network(network.proto, network.spec.with_head(network.spec.head, ("a;b", "", "c\n[d]")))
+        tmp_path / "toy", Network(network.model, network.spec.with_head(network.spec.head, ("a;b", "", "c\n[d]")))
     )
     assert run_cli("package", toy.path, "--for", "deepstream", "-o", tmp_path / "out").code == 0
     assert (tmp_path / "out/labels.txt").read_text() == "a,b\n1\nc [d]\n"
     config = (tmp_path / "out/config_infer.txt").read_text().splitlines()
     assert {"network-mode=0", "model-engine-file=model.onnx_b1_gpu0_fp32.engine"} <= set(config)
     assert "left alone" in run_cli("package", toy.path, "-o", toy.path).err
+
+
+@pytest.mark.parametrize(("output", "shift"), [(0, 2.0), (1, 1.0), (2, 0.1)], ids=["scores", "classes", "boxes"])
+def test_a_serving_model_with_a_wrong_output_is_refused(bundle, tmp_path, monkeypatch, output, shift):
+    def build_wrongly(*arguments):
+        model = build_serving_model(*arguments)
+        right = model.graph.outputs[output]
+        wrong = graphs.NodeBuilder(right).Add(right, np.float32(shift))
+        graphs.replace_value(right, wrong)
+        wrong.producer().replace_input_with(0, right)
+        return model
+
+    monkeypatch.setattr(packaging, "build_serving_model", build_wrongly)
+    assert "does not give the bundle's boxes" in run_cli("package", bundle.path, "-o", tmp_path / "out").err
+    assert not (tmp_path / "out").exists()

@@ -11,8 +11,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from edgekit.layers.blocks import C3TR, CASK, CBAM, CDEM, ECACSP, MLFF, ECAConv, GhostConv
-from edgekit.layers.blocks.attention import SelectiveKernel, SelfAttention
+from edgekit.layers.blocks import (
+    C3TR,
+    CASK,
+    CBAM,
+    CDEM,
+    ECACSP,
+    MLFF,
+    ECAConv,
+    GhostConv,
+    SelectiveKernel,
+    SelfAttention,
+)
 
 shapes = st.tuples(st.integers(1, 3), st.sampled_from([8, 16, 40]), st.integers(1, 9), st.integers(1, 9))
 

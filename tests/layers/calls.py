@@ -1,15 +1,16 @@
-"""A case through its layer's PyTorch form, and as an ONNX graph."""
+"""A case as a call of its layer, in PyTorch and in ONNX."""
 
 import itertools
 
-from onnx import helper
+import onnx_ir as ir
 
-from edgekit.layers.functions import LAYERS, attach
+from edgekit.layers import LAYERS, variants
+from edgekit.layers.functions import Builder
 
 _NORMS = {0.0: "backward", 0.5: "ortho", 1.0: "forward"}
 
 
-def torch_form(case):
+def torch_function(case):
     """A function of the case's inputs, as tensors."""
     from edgekit.layers import attention, fourier, sampling, scan
 
@@ -32,18 +33,12 @@ def torch_form(case):
     }[case.name]
 
 
-def onnx_form(case, opset=18):
+def onnx_model(case, opset=18):
     """The graph, and its feed."""
     layer = LAYERS[case.name]
     feed = dict(zip(layer.inputs, case.inputs, strict=True))
-    inputs = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()
-    ]
-    output = helper.make_tensor_value_info("y", inputs[0].type.tensor_type.elem_type, [None] * case.inputs[0].ndim)
-    node = helper.make_node(
-        layer.name, feed, ["y"], domain=layer.namespace, **case.attributes, **layer.plugin_attributes
-    )
-    graph = helper.make_graph([node], "case", inputs, [output])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    attach(model, [layer])
-    return model, feed
+    inputs = [ir.val(name, ir.DataType.from_numpy(x.dtype), x.shape) for name, x in feed.items()]
+    output = Builder().call(layer, inputs, **case.attributes)
+    output.name, output.dtype, output.shape = "y", inputs[0].dtype, ir.Shape([None] * case.inputs[0].ndim)
+    graph = ir.Graph(inputs, [output], nodes=[output.producer()], opset_imports={"": opset}, name="case")
+    return variants.attach_bodies(ir.Model(graph, ir_version=10)), feed
