@@ -10,9 +10,9 @@ import edgekit
 from benchmarks.cpu.conftest import ultralytics  # noqa: F401 (a fixture)
 from benchmarks.harness import Row
 from edgekit.evaluation import match_classes, read_coco, read_labelled_image
-from edgekit.runtime import tiling
 from edgekit.runtime.tiling import regions
 from edgekit.scene import FisheyeCamera, Lens, MemoryMap, Pose
+from edgekit.tasks.detection import tile_merging
 from edgekit.tasks.detection.nms import iou
 
 TILE = 640
@@ -100,13 +100,13 @@ def test_dropping_fragments_loses_no_objects(record, detector, data, monkeypatch
     """On photographs enlarged until their objects span several tiles. Each is merged with the rule, and without it."""
     dataset = read_coco(data / "coco/val.json", data / "coco/val")
     model_id = {theirs: ours for ours, theirs in match_classes(detector.names, dataset).items()}
-    merge, calls, counts = tiling.merge, [], []
-    monkeypatch.setattr(tiling, "merge", lambda *arguments: calls.append(arguments) or merge(*arguments))
+    merge, calls, counts = tile_merging.merge_tiles, [], []
+    monkeypatch.setattr(tile_merging, "merge_tiles", lambda *arguments: calls.append(arguments) or merge(*arguments))
     for image in dataset.images[-ENLARGED:]:
         scale, labels = 1920 / max(image.size), image.labels[~image.labels.crowd]
         found = detector(cv2.resize(read_labelled_image(image), None, fx=scale, fy=scale), tile=True)
         with monkeypatch.context() as patch:
-            patch.setattr(tiling, "fragments", lambda *_: [])
+            patch.setattr(tile_merging, "_fragments", lambda *_: [])
             unfiltered = merge(*calls.pop())
         if len(labels.xyxy):
             truth = labels.xyxy * scale, np.array([model_id[one] for one in labels.class_id])

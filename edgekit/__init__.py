@@ -7,9 +7,7 @@ from edgekit.errors import EdgekitError
 
 if TYPE_CHECKING:
     from edgekit.api.conversion import convert, export
-    from edgekit.api.detector import Detector
-    from edgekit.api.engine import Engine
-    from edgekit.api.segmenter import Enhancer, Segmenter
+    from edgekit.api.runners import Detector, Engine, Enhancer, Segmenter
     from edgekit.runtime.tiling import Tiling
     from edgekit.tasks.dense.maps import Maps
     from edgekit.tasks.detection.detections import Detections
@@ -35,13 +33,13 @@ __all__ = [
 # Loaded on first use, so that a command or an application pays only for what it calls.
 _HOMES = {
     "Detections": "tasks.detection.detections",
-    "Detector": "api.detector",
-    "Engine": "api.engine",
-    "Enhancer": "api.segmenter",
+    "Detector": "api.runners",
+    "Engine": "api.runners",
+    "Enhancer": "api.runners",
     "Event": "video.events",
     "Health": "video.events",
     "Maps": "tasks.dense.maps",
-    "Segmenter": "api.segmenter",
+    "Segmenter": "api.runners",
     "Tiling": "runtime.tiling",
     "convert": "api.conversion",
     "draw": "tasks.detection.drawing",

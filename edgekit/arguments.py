@@ -1,4 +1,4 @@
-"""Checking the numbers, sizes and classes that callers pass."""
+"""Checking the numbers, sizes, classes, arrays and indexes that callers pass."""
 
 import difflib
 import numbers
@@ -6,30 +6,36 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from edgekit.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
+
+from edgekit.errors import InputError, option
 from edgekit.media.limits import MAX_SIDE
 
 Classes = Iterable[int | str] | int | str | None
 
 
 def fraction(name: str, value: Any) -> float:
+    """Check that an argument is a number from 0 to 1."""
     if not isinstance(value, float | numbers.Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{name} is {value!r}. Pass a number from 0 to 1.")
     return float(value)
 
 
 def positive_count(name: str, value: Any) -> int:
+    """Check that an argument is a whole number of at least 1."""
     if not isinstance(value, numbers.Integral) or value < 1:
         raise InputError(f"{name} is {value!r}. Pass a whole number of at least 1.")
     return int(value)
 
 
 def reusable(classes: Classes) -> Classes:
-    """An iterator would serve the first frame, and leave no class for the others."""
+    """Turn an iterator into a tuple, since the first frame would otherwise use it up."""
     return tuple(classes) if isinstance(classes, Iterator) else classes
 
 
 def class_ids(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
+    """Return the ids of classes that are given by id or by name."""
     ids: list[int] = []
     for wanted in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
         if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool) and 0 <= int(wanted) < len(names):
@@ -46,15 +52,15 @@ def class_ids(classes: Classes, names: Sequence[str]) -> tuple[int, ...]:
 
 
 def parse_classes(text: str, names: Sequence[str]) -> list[int | str]:
-    """From text such as person,2. A number that is also a class's name means that class."""
+    """Split text such as person,2 into names and ids. A number that is also a class's name means that class."""
     entries = [text] if text in names else [entry.strip() for entry in text.split(",") if entry.strip()]
     if not entries:
         raise InputError("--classes names no class. Name at least one, or leave it out.")
     return [int(entry) if re.fullmatch(r"\d{1,9}", entry) and entry not in names else entry for entry in entries]
 
 
-def parse_size(option: str, size: Sequence[int] | int | str | None, *, square: bool = False) -> tuple[int, int] | None:
-    """A width and a height, from a pair or from text such as 1920x1080. With `square`, one side will do."""
+def parse_size(name: str, size: Sequence[int] | int | str | None, *, square: bool = False) -> tuple[int, int] | None:
+    """Return a width and a height, from a pair or from text such as 1920x1080. With `square`, one side will do."""
     if size is None:
         return None
     sides: list[Any] = list(size) if isinstance(size, tuple | list) else [size]
@@ -64,5 +70,34 @@ def parse_size(option: str, size: Sequence[int] | int | str | None, *, square: b
         sides *= 2
     if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and 1 <= int(side) <= MAX_SIDE for side in sides):
         example = "640x384, or one side for a square" if square else "1920x1080"
-        raise InputError(f"--{option} is {size!r}. Pass a width and a height from 1 to {MAX_SIDE}, such as {example}.")
+        name = option(name).rstrip("=")
+        raise InputError(f"{name} is {size!r}. Pass a width and a height from 1 to {MAX_SIDE}, such as {example}.")
     return int(sides[0]), int(sides[1])
+
+
+def cast_input(dtype: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Cast an array to an input's type. Raise ValueError where that would change what it means."""
+    if array.dtype == dtype:
+        return array
+    # Bytes for a float input are most likely pixels that were never normalised.
+    to_float = np.dtype(dtype).kind == "f"
+    if array.dtype.kind not in ("fib" if to_float else "iub"):
+        raise ValueError(f"it holds {array.dtype} values, where the model takes {dtype}")
+    typed = array.astype(dtype)
+    if not to_float and not (typed == array).all():
+        raise ValueError(f"its values do not fit {dtype}")
+    return typed
+
+
+def selected_rows(count: int, index: Any) -> NDArray[np.intp]:
+    """Return the rows that a NumPy index selects. Refuse `False` and an empty mask, which would select none."""
+    if isinstance(index, str):
+        raise InputError(f"The index {index!r} is text. Select a class with found[found.labels == {index!r}].")
+    rows = np.atleast_1d(np.arange(count)[index])
+    empty_mask = isinstance(index, np.ndarray) and index.dtype == bool and count and not index.size
+    if rows.ndim > 1 or empty_mask:
+        raise InputError(
+            f"The index {index!r} does not say which of the {count} rows to keep. Pass row numbers, or one truth"
+            ' value a row, such as found.labels == "car" or np.isin(found.labels, ["car", "bus"]).'
+        )
+    return rows

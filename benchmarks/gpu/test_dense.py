@@ -7,6 +7,7 @@ from edgekit.backends.cuda.gpu import Gpu
 from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor
 
@@ -34,12 +35,12 @@ def test_resizing_back_to_1080p(compare, case):
     (one, finish), gpu = CASES[case], Gpu()
     spec = ModelSpec((Recipe("image", 512, 288),), DenseOutput((one,)))
     tensor = np.random.default_rng(0).random((1, one.channels, one.height, one.width), np.float32)
-    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), spec, CallOptions())
+    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), task_for(spec), CallOptions())
     batch = [[describe(pipeline.adopt(torch.zeros((1080, 1920, 3), dtype=torch.uint8, device="cuda")))]]
     on_gpu = torch.from_numpy(tensor).cuda()
 
     def ours():
-        return pipeline.run(batch, CallOptions())[0][0]
+        return pipeline.run(batch, CallOptions())[0]["out"]
 
     def in_pytorch():
         result = finish(torch.nn.functional.interpolate(on_gpu, (1080, 1920), mode="bilinear")[0])

@@ -10,6 +10,7 @@ from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor
 from tests.support.shapes import assert_same_shapes, boxes_only, first_image, random_extras
@@ -22,7 +23,7 @@ def contenders(spec, outputs, frame, options):
 
     def on_gpu(spec):
         gpu = Gpu()
-        pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), spec, options, mapped=True)
+        pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), task_for(spec), options, mapped=True)
         return lambda: pipeline.run([[describe(frame)]], options)[0]
 
     def on_cpu():

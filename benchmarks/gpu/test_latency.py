@@ -13,6 +13,7 @@ from edgekit.bundle import Recipe
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.runtime.preprocess import feed_of
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import FixedExecutor, detector_with
 from tests.support.crowds import crowd, listed
@@ -98,7 +99,7 @@ def test_decode_and_nms(compare, count, classes, max_det):
         CallOptions(max_det=max_det),
         listed(boxes, scores, class_id, classes, iou=0.7),
     )
-    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), spec, options)
+    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), task_for(spec), options)
     batch = [[describe(pipeline.adopt(torch.zeros((1024, 1024), dtype=torch.uint8, device="cuda")))]]
     on_gpu = [torch.from_numpy(array).cuda() for array in (boxes, scores, class_id)]
 

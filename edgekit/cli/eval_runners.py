@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from edgekit.api import detector, segmenter
 from edgekit.bundle import Bundle, Precision
@@ -40,7 +41,7 @@ def print_scores(columns: Sequence[str], rows: Sequence[Sequence[object]], runs:
         console.say(f"{row[0]} ran {ran}.")
 
 
-class _Scored(Runner):
+class _Scored(Runner[Any]):
     _converted = False  # from a model file, for which the user chose no precision
 
     @property
@@ -52,7 +53,7 @@ class _Scored(Runner):
         self._converted = not os.path.isdir(model)  # noqa: PTH112 (Path's can raise)
         return super()._open(model)
 
-    def _load(self, bundle: Bundle, device: str) -> Loaded:
+    def _load(self, bundle: Bundle, device: str) -> Loaded[Any]:
         loaded = super()._load(bundle, device)
         graph = next((one for one in bundle.manifest.graphs if one.gpu and not one.plugins), loaded.graph)
         if loaded.device != "cpu" or graph.precision != "fp16" or self._converted:
@@ -65,7 +66,7 @@ class _Scored(Runner):
             from edgekit.compiler.network import Network
 
         rounded = with_half_rounding(Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec))
-        return loaded._replace(graph=graph, pipeline=CpuPipeline(rounded.session, rounded.spec))
+        return replace(loaded, graph=graph, pipeline=CpuPipeline(rounded.session, rounded.spec))
 
 
 class ScoredDetector(_Scored, detector.Detector):

@@ -1,1 +1,1 @@
-"""Frames in, detections out, on a GPU or on the CPU."""
+"""Running a bundle, on a GPU or on the CPU."""

@@ -1,6 +1,7 @@
 """Building this machine's engine on request, and verifying a new engine in the CUDA pipeline."""
 
 import statistics
+from typing import Any
 
 import numpy as np
 
@@ -8,15 +9,15 @@ from edgekit.backends.backend import GpuLoader, VerificationRun
 from edgekit.backends.tensorrt import engine_cache
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.backends.tensorrt.tensorrt_backend import BUILD_ON_THE_DEVICE, TensorRTBackend
-from edgekit.bundle import Bundle, GraphVariant
+from edgekit.bundle import Bundle, GraphVariant, Recipe
 from edgekit.compare.selftest import SelfTest
 from edgekit.device import find_gpu
 from edgekit.errors import EngineError
 from edgekit.progress import Progress, silent
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
-from edgekit.runtime.frames import describe
-from edgekit.runtime.inference import FrameSet, stored_sample
+from edgekit.runtime.frames import CheckedSample, describe
 from edgekit.runtime.verification import run_self_test
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 
 _TIMED_RUNS, _TIMED_SECONDS = 100, 0.5  # timing ends at whichever is reached first
@@ -52,11 +53,13 @@ def verify_engine(bundle: Bundle, graph: GraphVariant, loader: GpuLoader) -> Ver
     """Self-test and time a new engine, with host frames copied and then mapped. The build's child process calls it."""
     spec, self_test = bundle.manifest.spec, SelfTest.read(bundle)
     width, height = spec.frame or _USUAL_FRAME
-    sample = [describe(np.full((height, width, 3), recipe.pad, np.uint8)) for recipe in spec.recipes]
-    sample = sample or list(stored_sample(spec, self_test.images[0]))
+    sample = [
+        describe(np.full((height, width, 3), one.pad, np.uint8)) if isinstance(one, Recipe) else tensor
+        for one, tensor in zip(spec.inputs, self_test.images[0], strict=True)
+    ]
     verdicts, medians = {}, {}
     for mapped in (False, True):
-        pipeline = CudaPipeline(loader.gpu, loader.load_executor, spec, CallOptions(), mapped=mapped)
+        pipeline = CudaPipeline(loader.gpu, loader.load_executor, task_for(spec), CallOptions(), mapped=mapped)
         try:
             verdicts[mapped] = run_self_test(self_test, spec, graph, pipeline).require()
             times = _stage_times(pipeline, sample)
@@ -68,7 +71,7 @@ def verify_engine(bundle: Bundle, graph: GraphVariant, loader: GpuLoader) -> Ver
     return VerificationRun(verdicts[mapped].error, network_ms, mapped, str(verdicts[mapped]))
 
 
-def _stage_times(pipeline: CudaPipeline, sample: FrameSet) -> dict[str, list[float]]:
+def _stage_times(pipeline: CudaPipeline[Any], sample: CheckedSample) -> dict[str, list[float]]:
     """Time each stage. The first runs show how many more there is time for."""
     first = pipeline.stage_times(sample, CallOptions(), _FIRST_RUNS)
     runs = int(_TIMED_SECONDS / sum(seconds[-1] for seconds in first.values()))

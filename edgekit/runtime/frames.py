@@ -1,14 +1,21 @@
-"""Checking that an array is a frame, and telling its pixel format."""
+"""Checking what an application passes to a call: frames in any pixel format, and tensors."""
 
+import os
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.errors import InputError
+from edgekit.arguments import cast_input
+from edgekit.backends.executor import Sample
+from edgekit.bundle import ModelInput, Recipe, Scaling, TensorInput
+from edgekit.errors import InputError, option
+from edgekit.media.cameras import refuse_camera
 from edgekit.media.limits import MAX_SIDE
+from edgekit.tasks.task import FrameSize
 
-TENSOR = "tensor"  # the format of an Engine's input, which is fed as it is
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 
 # By the colour that the caller names and the channels that the array has.
@@ -32,6 +39,8 @@ _REVERSED = {"bgr": "rgb", "rgb": "bgr"}
 
 
 class Frame(NamedTuple):
+    """An image that has been checked, with its pixel format."""
+
     pixels: Any  # uint8, in host or device memory, with any strides
     format: str  # bgr, rgb, bgrx, rgbx, gray, nv12 or yuyv
     width: int
@@ -40,14 +49,57 @@ class Frame(NamedTuple):
     top: int = 0
 
 
+CheckedSample = Sequence[Frame | NDArray[Any]]
+"""A frame or a tensor for each of `spec.inputs`, in their order. A tensor has no batch axis, and may be CuPy's."""
+
+
+def frame_size(sample: CheckedSample) -> FrameSize:
+    """Return the size of a sample's first frame, in whose pixels its result is given, or (0, 0) if it has none."""
+    for one in sample:
+        if isinstance(one, Frame):
+            return one.width, one.height
+    return 0, 0
+
+
+def read_frame(source: Any, color: str, scaling: Scaling | None, adopt: Callable[[Any], Any]) -> Frame:
+    """Make a frame of an array, a PIL image or an image's path. `adopt` takes the arrays that are not NumPy's."""
+    if isinstance(source, np.ndarray):
+        if scaling and source.size and source.dtype.kind == "u" and source.itemsize == 2:
+            source = scaling.to_bytes(source)
+        return describe(source, color)
+    pil = sys.modules.get("PIL.Image")
+    if isinstance(source, str | os.PathLike) or (pil and isinstance(source, pil.Image)):
+        from edgekit.media.images import read_image
+
+        refuse_camera(source, "Read a camera with detector.watch().")
+        return describe(read_image(source, scaling))
+    return describe(adopt(source), color)
+
+
+def read_tensor(tensor: TensorInput, value: Any, library: Any, batched: bool) -> NDArray[Any]:
+    """Make an array of `library`, NumPy or CuPy, in an input's type and shape. If `batched`, it has a row a sample."""
+    try:
+        shared = on_a_gpu(value) and hasattr(value, "__dlpack__")
+        array = cast_input(tensor.dtype, library.from_dlpack(value) if shared else library.asarray(value))
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"The input {tensor.input!r} is not usable: {error}. Pass {tensor.dtype} values.") from None
+    if array.shape[batched:] != tensor.shape or (batched and not (array.ndim and len(array))):
+        wanted = f"({', '.join(map(str, ('N', *tensor.shape)))})" if batched else tensor.shape
+        raise InputError(
+            f"The input {tensor.input!r} has the shape {array.shape}, and the bundle takes {wanted}."
+            f" Pad or reshape it, or convert again with {option('calib')} samples of that shape."
+        )
+    return array
+
+
 def describe(pixels: Any, color: str = "bgr") -> Frame:
-    """Check an array in host or device memory."""
+    """Check that an array in host or device memory is a frame, and find its pixel format."""
     shape = pixels.shape
     if pixels.dtype != np.uint8:
         if pixels.dtype == np.uint16:
             raise InputError(
                 "The frame holds uint16 values. Pass uint8 pixels from 0 to 255. A bundle that was converted with"
-                " --thermal also takes 16-bit frames, as NumPy arrays."
+                f" {option('thermal')} also takes 16-bit frames, as NumPy arrays."
             )
         raise InputError(f"The frame holds {pixels.dtype} values. Pass uint8 pixels from 0 to 255, not normalised.")
     if len(shape) not in (2, 3):
@@ -72,6 +124,11 @@ def describe(pixels: Any, color: str = "bgr") -> Frame:
     return Frame(pixels, pixel_format, width, height)
 
 
+def describe_sample(arrays: Sample, inputs: Sequence[ModelInput]) -> CheckedSample:
+    """Make a sample of stored arrays, such as a self-test's: BGR or grey images, and tensors."""
+    return [describe(array) if isinstance(one, Recipe) else array for array, one in zip(arrays, inputs, strict=True)]
+
+
 def _wrong_format(shape: tuple[int, ...], color: str) -> InputError:
     channels = sorted(count for name, count in _FORMATS if name == color)
     if not channels:
@@ -83,13 +140,14 @@ def _wrong_format(shape: tuple[int, ...], color: str) -> InputError:
 
 
 def on_a_gpu(frame: Any) -> bool:
+    """Tell whether an array of any library is in GPU memory."""
     if hasattr(frame, "__dlpack_device__"):
         return frame.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES
     return hasattr(frame, "__cuda_array_interface__")
 
 
 def host_array(frame: Any) -> NDArray[Any]:
-    """A NumPy view of another library's array."""
+    """Return a NumPy view of another library's array."""
     if hasattr(frame, "__dlpack__"):
         return np.from_dlpack(frame)
     if frame is None:

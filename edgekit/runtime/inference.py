@@ -1,4 +1,4 @@
-"""What the Detector and its kin need from the CPU path and from the CUDA path."""
+"""`Pipeline`: what a runner needs from the CPU path and from the CUDA path, and the code that those two share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -6,69 +6,72 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.backends.executor import Sample, Signature
-from edgekit.bundle import ModelSpec, TaskName
-from edgekit.bundle.spec import RUNNERS
+from edgekit.backends.executor import Signature, Tensors
+from edgekit.bundle import ModelSpec
 from edgekit.errors import BundleError, EdgekitError
-from edgekit.runtime.frames import TENSOR, Frame, describe
-from edgekit.tasks.task import CallOptions
+from edgekit.runtime.frames import CheckedSample, frame_size
+from edgekit.tasks.task import CallOptions, Region, Result, Task
 
 Item = TypeVar("Item")
 
-FrameSet = Sequence[Frame]
-"""A frame for each of the network's inputs."""
-
-Region = tuple[int, int, int, int]
-"""Left, top, width and height."""
-
-Waiter = Callable[[], list[Any]]
+Batch = Sequence[CheckedSample]
+"""From one sample to the spec's batch size."""
 
 CLOSE_SECONDS = 2.0
 """The longest that `close` waits for other threads, which may themselves be waiting for its caller."""
 
 
-class Pipeline(Protocol):
-    """Safe to call from many threads. A batch holds from one sample to the spec's batch size.
+class Pipeline(Protocol[Result]):
+    """Preprocesses samples, runs the network, and has the task postprocess. It is safe to call from many threads."""
 
-    A sample's result is its Detections, or a list of its maps, or with `options.raw` the network's outputs.
-    """
-
+    task: Task[Result]
     failure: EdgekitError | None  # set once nothing can run any more
 
     def adopt(self, frame: Any) -> Any:
-        """An array that this pipeline can read, for a frame that is not a NumPy array."""
+        """Return an array that this pipeline can read, for a frame that is not a NumPy array."""
 
-    def run(self, batch: Sequence[FrameSet], options: CallOptions) -> list[Any]: ...
+    def run(self, batch: Batch, options: CallOptions) -> list[Result]:
+        """Return each sample's result."""
 
-    def submit(self, batch: Sequence[FrameSet], options: CallOptions) -> Waiter:
-        """Start the work. The result waits for it, and can be called more than once."""
+    def run_raw(self, batch: Batch) -> list[Tensors]:
+        """Return each sample's network outputs, in host memory and without postprocessing."""
 
-    def run_regions(self, sample: FrameSet, regions: Sequence[Region], options: CallOptions) -> list[Any]:
-        """Each region's result, in its own pixels. The frame is converted or uploaded once."""
+    def submit(self, batch: Batch, options: CallOptions) -> Callable[[], list[Result]]:
+        """Start what `run` does. Return a function that waits for the results, and can be called more than once."""
 
-    def stage_times(self, sample: FrameSet, options: CallOptions, runs: int) -> dict[str, list[float]]: ...
+    def run_regions(self, sample: CheckedSample, regions: Sequence[Region], options: CallOptions) -> list[Result]:
+        """Return each region's result, in its own pixels. The frames are converted or uploaded once."""
 
-    def input_buffer(self, shape: tuple[int, ...]) -> NDArray[np.uint8]: ...
+    def run_regions_raw(self, sample: CheckedSample, regions: Sequence[Region]) -> list[Tensors]:
+        """Return each region's network outputs."""
+
+    def stage_times(self, sample: CheckedSample, options: CallOptions, runs: int) -> dict[str, list[float]]:
+        """Return the seconds that each stage takes, run by run."""
+
+    def input_buffer(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Allocate memory for frames, which this pipeline reads without a copy."""
 
     def close(self) -> None:
         """Refuse new work, and free the memory once the work under way ends. A signal handler may call it."""
 
 
 def batches(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    """Split items into batches, of which only the last can be short."""
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def stored_sample(spec: ModelSpec, images: Sample) -> FrameSet:
-    """From a self-test's arrays."""
-    return [Frame(image, TENSOR, 0, 0) if spec.tensors else describe(image) for image in images]
+def postprocess_batch(task: Task[Result], outputs: list[Tensors], batch: Batch, options: CallOptions) -> list[Result]:
+    """Turn each sample's network outputs into its result, on the CPU."""
+    return [task.postprocess(one, options, frame_size(sample)) for one, sample in zip(outputs, batch, strict=True)]
 
 
-def closed(task: TaskName) -> EdgekitError:
-    return EdgekitError(f"This {RUNNERS[task]} is closed. Make a new one.")
+def closed_error(task: Task[Any]) -> EdgekitError:
+    """Return the error for a call that comes after `close`."""
+    return EdgekitError(f"This {task.runner} is closed. Make a new one.")
 
 
 def check_fits(spec: ModelSpec, network: Signature) -> None:
-    """Sizes come from the network: a manifest that disagrees with it is refused."""
+    """Refuse a manifest that disagrees with its network's tensors."""
     try:
         if network.fixed_batch not in (None, spec.batch):
             raise ValueError(f"the manifest's batch is {spec.batch}, but the network's is {network.fixed_batch}")

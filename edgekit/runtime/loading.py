@@ -3,8 +3,8 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 from edgekit.backends.backend import Backend, GpuLoader, LoadedGraph, NotBuiltError, cpu_graph
 from edgekit.backends.defaults import default_backend
@@ -15,21 +15,21 @@ from edgekit.compare.selftest import SelfTest
 from edgekit.runtime.cpu_pipeline import CpuPipeline
 from edgekit.runtime.inference import Pipeline, check_fits
 from edgekit.runtime.verification import Check, Verdict, run_self_test
-from edgekit.tasks.detection.postprocess import DecodeFunction
-from edgekit.tasks.task import CallOptions
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import CallOptions, Result, Task
 
 log = logging.getLogger("edgekit")
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Loaded(Generic[Result]):
     """A pipeline that is ready for calls, and what it runs. Only the pipeline holds the executor."""
 
     device: str  # "cpu", "cuda" or "dla:N"
     graph: GraphVariant
-    pipeline: Pipeline
+    pipeline: Pipeline[Result]
     fallback: tuple[str, ...] = ()  # why this is not the preferred graph variant; empty if it is
     warnings: tuple[str, ...] = ()  # from its build
-    custom_decode: bool = False
 
 
 def open_bundle(path: str | os.PathLike[str]) -> Bundle:
@@ -42,21 +42,17 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
         raise
 
 
-def load(
-    bundle: Bundle, backend: Backend | str, options: CallOptions, build: bool, decode: DecodeFunction | None = None
-) -> Loaded:
+def load(bundle: Bundle, backend: Backend, task: Task[Result], options: CallOptions, build: bool) -> Loaded[Result]:
     """Load the bundle through a back end, into the pipeline that suits its executor. `build` allows a build first."""
-    backend = default_backend(backend) if not isinstance(backend, Backend) else backend  # TRANSITIONAL
     graph, executor, fallback, warnings = _load_graph(bundle, backend, build)
-    spec = bundle.manifest.spec
-    pipeline: Pipeline
+    pipeline: Pipeline[Result]
     if isinstance(executor, GpuLoader):
         from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 
-        pipeline = CudaPipeline(executor.gpu, executor.load_executor, spec, options, decode, executor.mapped_input)
+        pipeline = CudaPipeline(executor.gpu, executor.load_executor, task, options, mapped=executor.mapped_input)
     else:
-        pipeline = CpuPipeline(executor, spec, decode)  # type: ignore[arg-type]
-    return Loaded(backend.device, graph, pipeline, fallback, warnings, bool(decode))
+        pipeline = CpuPipeline(executor, task)
+    return Loaded(backend.device, graph, pipeline, fallback, warnings)
 
 
 def _load_graph(bundle: Bundle, backend: Backend, build: bool) -> LoadedGraph:
@@ -74,13 +70,13 @@ def _load_graph(bundle: Bundle, backend: Backend, build: bool) -> LoadedGraph:
 
 def verify(
     source: str | os.PathLike[str] | Bundle, device: str | Backend = "auto", allow_fallback: bool = False
-) -> tuple[Loaded, Verdict]:
+) -> tuple[Loaded[Any], Verdict]:
     """Check every file, and self-test what a runner would load. Return that, closed, and the verdict."""
 
-    def verify_version(bundle: Bundle) -> tuple[Loaded, Verdict]:
+    def verify_version(bundle: Bundle) -> tuple[Loaded[Any], Verdict]:
         bundle.check_files()
         backend = device if isinstance(device, Backend) else default_backend(device)
-        loaded = load(bundle, backend, CallOptions(), build=False)
+        loaded = load(bundle, backend, task_for(bundle.manifest.spec), CallOptions(), build=False)
         try:
             verdict = _verdict(bundle, loaded)
         finally:
@@ -93,11 +89,11 @@ def verify(
     return with_one_version(source, verify_version)
 
 
-def self_test(bundle: Bundle, loaded: Loaded) -> None:
+def self_test(bundle: Bundle, loaded: Loaded[Any]) -> None:
     """Raise VerificationError unless what is loaded passes the bundle's self-test."""
     _verdict(bundle, loaded).require()
 
 
-def _verdict(bundle: Bundle, loaded: Loaded) -> Verdict:
-    spec, detect = bundle.manifest.spec, not loaded.custom_decode
+def _verdict(bundle: Bundle, loaded: Loaded[Any]) -> Verdict:
+    spec, detect = bundle.manifest.spec, not loaded.pipeline.task.decode
     return run_self_test(SelfTest.read(bundle), spec, loaded.graph, loaded.pipeline, detect)

@@ -1,4 +1,4 @@
-"""A frame to a network's input."""
+"""Preprocessing on the CPU: from frames and tensors to a network's inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.backends.executor import Sample, Tensors
 from edgekit.bundle import ModelInput, Recipe
-from edgekit.runtime.frames import Frame, describe
+from edgekit.runtime.frames import CheckedSample, Frame, describe_sample
 
 _YUV_TO_BGR = {"nv12": cv2.COLOR_YUV2BGR_NV12, "yuyv": cv2.COLOR_YUV2BGR_YUYV}
 
 
 def preprocess(frame: Frame, recipe: Recipe, out: NDArray[np.float32]) -> None:
-    """Fill `out`, which has the recipe's shape."""
+    """Resize, letterbox and normalise a frame into `out`, which has the recipe's shape."""
     left, top, width, height = recipe.place(frame.width, frame.height)
     planes = out if recipe.layout == "nchw" else out.transpose(2, 0, 1)
     resized = _resized_planes(frame, recipe, width, height)
@@ -30,21 +31,29 @@ def preprocess(frame: Frame, recipe: Recipe, out: NDArray[np.float32]) -> None:
 
 
 def blank_feed(inputs: Sequence[ModelInput], batch: int) -> dict[str, NDArray[Any]]:
+    """Allocate a batch of zeros for each of the network's inputs."""
     return {one.input: np.zeros((batch, *one.shape), one.dtype) for one in inputs}
 
 
-def feed_of(images: Sequence[NDArray[Any]], inputs: Sequence[ModelInput]) -> dict[str, NDArray[Any]]:
-    """A batch of one, from a BGR or grey image, or a tensor, for each of the network's inputs."""
-    feed = blank_feed(inputs, 1)
-    for image, one in zip(images, inputs, strict=True):
-        if isinstance(one, Recipe):
-            preprocess(describe(image), one, feed[one.input][0])
+def fill_row(feed: Tensors, row: int, sample: CheckedSample, inputs: Sequence[ModelInput]) -> None:
+    """Write one sample into a row of a feed: frames by their recipes, and tensors as they are."""
+    for value, one in zip(sample, inputs, strict=True):
+        if isinstance(value, Frame):
+            assert isinstance(one, Recipe)
+            preprocess(value, one, feed[one.input][row])
         else:
-            feed[one.input][0] = image
+            feed[one.input][row] = value
+
+
+def feed_of(images: Sample, inputs: Sequence[ModelInput]) -> dict[str, NDArray[Any]]:
+    """Build a batch of one, from a BGR or grey image, or a tensor, for each of the network's inputs."""
+    feed = blank_feed(inputs, 1)
+    fill_row(feed, 0, describe_sample(images, inputs), inputs)
     return feed
 
 
 def without_yuv(frame: Frame) -> Frame:
+    """Convert an NV12 or YUYV frame to BGR, and return any other as it is."""
     if frame.format not in _YUV_TO_BGR:
         return frame
     return frame._replace(pixels=cv2.cvtColor(frame.pixels, _YUV_TO_BGR[frame.format]), format="bgr")
@@ -62,7 +71,7 @@ def _resized_planes(frame: Frame, recipe: Recipe, width: int, height: int) -> Se
 
 
 def _resize_and_split(pixels: NDArray[Any], width: int, height: int) -> Sequence[NDArray[Any]]:
-    """The first three channels at most, resized bilinearly."""
+    """Resize bilinearly, and return the first three channels at most."""
     rows, columns, channels = pixels.shape
     if (rows, columns) == (3 * height, 3 * width):
         # At a third, as from 1080p to 640, every sample falls on a pixel's centre. Picking those takes half the time.

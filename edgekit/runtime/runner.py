@@ -1,87 +1,123 @@
-"""What the Detector and its kin share: opening a bundle, noticing a fork, reloading and closing."""
+"""The base of the public runners: opening a bundle, checking a call's inputs, reloading, forks and closing."""
 
 import logging
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.bundle import Bundle, ModelSpec, Precision, TaskName, with_one_version
-from edgekit.bundle.spec import RUNNERS
-from edgekit.errors import EdgekitError, InputError
+from edgekit.backends.backend import Backend
+from edgekit.backends.defaults import default_backend
+from edgekit.bundle import Bundle, GraphVariant, ModelInput, ModelSpec, Precision, TensorInput, with_one_version
+from edgekit.errors import EdgekitError, InputError, option
 from edgekit.media.cameras import refuse_camera
-from edgekit.runtime.inference import FrameSet, Region, batches, closed
-from edgekit.runtime.inputs import sample_of
+from edgekit.runtime.frames import CheckedSample, Frame, frame_size, on_a_gpu, read_frame, read_tensor
+from edgekit.runtime.inference import Pipeline, batches, closed_error
 from edgekit.runtime.loading import Loaded, load, open_bundle, self_test
-from edgekit.tasks.detection.postprocess import DecodeFunction
-from edgekit.tasks.task import CallOptions
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import CallOptions, DecodeFunction, Region, Result, Task
 
 log = logging.getLogger("edgekit")
 
-Result = TypeVar("Result")
-SomeRunner = TypeVar("SomeRunner", bound="Runner")
+SomeRunner = TypeVar("SomeRunner", bound="Runner[Any]")
 ModelSource = str | os.PathLike[str] | Bundle
+Frames = list[Any] | tuple[Any, ...]
 
 
 class Pending(Generic[Result]):
-    """Work that has been started."""
+    """A call that `submit` has started."""
 
     def __init__(self, wait: Callable[[], Result]) -> None:
         self._wait = wait
 
     def result(self) -> Result:
+        """Wait for the call, and return what it gives or raise what it raises."""
         return self._wait()
 
 
 @dataclass(slots=True)
-class Model:
+class ActiveModel(Generic[Result]):
     """All that `reload` swaps. A call takes it once, so it never mixes two models."""
 
     bundle: Bundle
     spec: ModelSpec
-    loaded: Loaded
+    loaded: Loaded[Result]
     fitted_frame: tuple[int, int] | None  # None once another shape has been logged
 
-    def sample(self, frame: Any, color: str) -> FrameSet:
-        sample = sample_of(frame, color, self.spec.recipes, self.loaded.pipeline, self.spec.scaling)
-        size, fitted = (sample[0].width, sample[0].height), self.fitted_frame
-        if fitted and abs(size[0] * fitted[1] / (size[1] * fitted[0]) - 1) > 0.05:
-            self.fitted_frame = None
-            log.warning(
-                "This bundle is fitted to %dx%d frames. A %dx%d frame works, but small objects are found less well."
-                " Convert again with another --frame, or with none.",
-                *(*fitted, *size),
-            )
+    @property
+    def pipeline(self) -> Pipeline[Result]:
+        """The pipeline that runs the model."""
+        return self.loaded.pipeline
+
+    def sample(self, source: Any, color: str) -> CheckedSample:
+        """Check one sample: a frame or, for a model with several inputs, a dict of frames and tensors."""
+        inputs = self.spec.inputs
+        if len(inputs) == 1 and not isinstance(source, Mapping):
+            sample = [self.read_input(inputs[0], source, color)]
+        elif isinstance(source, Mapping) and set(source) == {one.input for one in inputs}:
+            sample = [self.read_input(one, source[one.input], color) for one in inputs]
+        else:
+            raise InputError(f"The model's inputs are {[one.input for one in inputs]}. Pass a dict with each of them.")
+        if fitted := self.fitted_frame:
+            width, height = frame_size(sample)
+            if abs(width * fitted[1] / (height * fitted[0]) - 1) > 0.05:
+                self.fitted_frame = None
+                log.warning(
+                    "This bundle is fitted to %dx%d frames. A %dx%d frame works, but small objects are found less well."
+                    " Convert again with another %s, or with none.",
+                    *(*fitted, width, height, option("frame")),
+                )
         return sample
 
-    def tiles(self, frame: Any, color: str, tile: Any) -> tuple[FrameSet, list[Region]]:
+    def read_input(self, one: ModelInput, value: Any, color: str) -> Frame | NDArray[Any]:
+        """Check one sample's value for one input."""
+        if isinstance(one, TensorInput):
+            return read_tensor(one, value, self.array_library([value]), batched=False)
+        return read_frame(value, color, self.spec.scaling, self.pipeline.adopt)
+
+    def array_library(self, tensors: Iterable[Any]) -> Any:
+        """Return CuPy if any of these tensors is on the GPU, and otherwise NumPy."""
+        if not any(map(on_a_gpu, tensors)):
+            return np
+        if self.loaded.device == "cpu":
+            runner = self.pipeline.task.runner
+            raise InputError(f"An input is in GPU memory, and this {runner} runs on the CPU. Pass NumPy arrays.")
+        from edgekit.backends.cuda.gpu import import_cupy
+
+        return import_cupy()
+
+    def tiles(self, source: Any, color: str, tile: Any) -> tuple[CheckedSample, list[Region]]:
+        """Check one sample, and return it with its regions: the whole frame, then its tiles."""
         from edgekit.runtime import tiling
 
-        sample = self.sample(frame, color)
-        if len({(one.width, one.height) for one in sample}) > 1:
+        sample = self.sample(source, color)
+        if len({(one.width, one.height) for one in sample if isinstance(one, Frame)}) > 1:
             raise InputError("Frames of different sizes cannot be tiled together. Resize them to one size.")
-        return sample, tiling.regions(sample[0].width, sample[0].height, tile, self.spec.recipes[0])
+        return sample, tiling.regions(*frame_size(sample), tile, self.spec.recipes[0])
 
 
-class Runner:
-    """Runs a bundle: on the GPU through TensorRT or, where there is no NVIDIA GPU, on the CPU."""
+class Runner(Generic[Result]):
+    """Runs the bundles of one task. Any thread may call it, and `with` closes it."""
 
-    _task: ClassVar[TaskName]
+    _task_type: type[Task[Result]]
+    _options = CallOptions()
+    _decode: DecodeFunction | None = None
     _closed = False
 
     def __init__(
-        self, model: ModelSource, device: str, options: CallOptions, build: bool, decode: DecodeFunction | None = None
+        self, model: ModelSource, device: str = "auto", *, build: bool = True, backend: Backend | None = None
     ) -> None:
-        self._options, self._build, self._decode = options, build, decode
-        self._process = os.getpid()
-        self._model = self._with_bundle(model, lambda bundle: self._new_model(bundle, device))
+        self._backend = backend or default_backend(device)
+        self._build, self._process = build, os.getpid()
+        self._model: ActiveModel[Result] = self._with_bundle(model, self._new_model)
 
     @property
     def bundle(self) -> Bundle:
+        """The bundle that runs."""
         return self._model.bundle
 
     @property
@@ -95,18 +131,27 @@ class Runner:
         return self._model.loaded.device
 
     @property
+    def graph(self) -> GraphVariant:
+        """The graph variant that runs, which may be one of the bundle's fallbacks."""
+        return self._model.loaded.graph
+
+    @property
     def precision(self) -> Precision:
-        """That of the graph that runs, which may be one of the bundle's fallbacks."""
-        return self._model.loaded.graph.precision
+        """The precision of the graph variant that runs."""
+        return self.graph.precision
 
     @property
     def failure(self) -> EdgekitError | None:
         """The fatal error that every call now raises, if there was one."""
-        return self._model.loaded.pipeline.failure
+        return self._model.pipeline.failure
 
     def reload(self, model: ModelSource) -> None:
-        """Load and self-test another model while calls go on, then switch to it. On failure the old one stays."""
-        if failure := self._usable_model().loaded.pipeline.failure:
+        """Load and self-test another model while calls go on, then switch to it.
+
+        `model` and the errors are the constructor's, and a failed self-test raises VerificationError. After any
+        failure the old model stays.
+        """
+        if failure := self._usable_model().pipeline.failure:
             raise failure
         # The old one is freed when the last call that holds it ends.
         self._model = self._with_bundle(model, self._tested_model)
@@ -117,7 +162,7 @@ class Runner:
         """Finish the work under way and free the memory. It returns, from any thread and from a signal handler."""
         self._closed = True
         if os.getpid() == self._process:
-            self._model.loaded.pipeline.close()
+            self._model.pipeline.close()
 
     def __enter__(self: SomeRunner) -> SomeRunner:
         return self
@@ -128,74 +173,119 @@ class Runner:
     def _open(self, model: str | os.PathLike[str]) -> Bundle:
         return open_bundle(model)
 
-    def _load(self, bundle: Bundle, device: str) -> Loaded:
-        return load(bundle, device, self._options, self._build, self._decode)
+    def _load(self, bundle: Bundle, device: str) -> Loaded[Result]:  # TRANSITIONAL
+        return load(bundle, self._backend, self._new_task(bundle), self._options, self._build)
 
-    def _with_bundle(self, source: ModelSource, make: Callable[[Bundle], Model]) -> Model:
+    def _with_bundle(self, source: ModelSource, make: Callable[[Bundle], ActiveModel[Result]]) -> ActiveModel[Result]:
         refuse_camera(source, "Name the model first.")
         return with_one_version(source, make, self._open)
 
-    def _tested_model(self, bundle: Bundle) -> Model:
-        model = self._new_model(bundle, self.device)
+    def _tested_model(self, bundle: Bundle) -> ActiveModel[Result]:
+        model = self._new_model(bundle)
         try:
             self_test(bundle, model.loaded)
         except BaseException:
-            model.loaded.pipeline.close()  # the traceback would keep its memory
+            model.pipeline.close()  # the traceback would keep its memory
             raise
         return model
 
-    def _new_model(self, bundle: Bundle, device: str) -> Model:
-        spec = bundle.manifest.spec
-        if spec.task != self._task:
+    def _new_task(self, bundle: Bundle) -> Task[Result]:
+        task = task_for(bundle.manifest.spec, self._decode)
+        if not isinstance(task, self._task_type):
             raise InputError(
-                f"{bundle.path} was converted with --task {spec.task}, and this needs --task {self._task}."
-                f" Run that bundle with edgekit.{RUNNERS[spec.task]}."
+                f"{bundle.path} was converted with {option('task', task.tag)}, and this needs"
+                f" {option('task', self._task_type.tag)}. Run that bundle with edgekit.{task.runner}."
             )
-        if spec.task == "detect" and not (spec.head or self._decode):
-            raise InputError(f"{bundle.path} was converted with a decode function. Pass the same as decode=.")
-        return Model(bundle, spec, self._load(bundle, device), spec.frame)
+        return task
+
+    def _new_model(self, bundle: Bundle) -> ActiveModel[Result]:
+        task = self._new_task(bundle)
+        return ActiveModel(bundle, task.spec, self._load(bundle, self._backend.device), task.spec.frame)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
-            name = RUNNERS[self._task]
+            name = self._task_type.runner
             raise EdgekitError(
                 f"This {name} was made before a fork, and neither CUDA nor its threads survive one."
                 f" Use multiprocessing's spawn method, or make the {name} in the child."
             )
 
-    def _usable_model(self) -> Model:
+    def _usable_model(self) -> ActiveModel[Result]:
         self._check_process()
         if self._closed:
-            raise closed(self._task)
+            raise closed_error(self._model.pipeline.task)
         return self._model
 
 
-class FrameRunner(Runner):
-    """One whose inputs are frames."""
+class FrameRunner(Runner[Result]):
+    """A runner that gives a result for each frame."""
+
+    @property
+    def options(self) -> CallOptions:
+        """The settings of a plain call, with the model's own filled in."""
+        return self._options.for_head(self._model.spec.head)
+
+    @overload
+    def __call__(self, frame: Frames, color: str = ...) -> list[Result]: ...
+
+    @overload
+    def __call__(self, frame: Any, color: str = ...) -> Result: ...
+
+    def __call__(self, frame: Any, color: str = "bgr") -> Result | list[Result]:
+        """Return one frame's result, or a list of results for a list of frames.
+
+        Args:
+            frame: A uint8 array in host or GPU memory, a PIL image or an image's path. A model with several inputs
+                takes a dict by input name, in which a tensor has no batch axis.
+            color: An array's pixel format: bgr, rgb, bgrx, rgbx, gray, nv12 or yuyv.
+
+        Raises:
+            InputError: A frame is not usable.
+            InferenceError: The network failed, or gave NaN or infinite values.
+            EdgekitError: The runner is closed, or was made before a fork.
+        """
+        return self._submit(self._usable_model(), frame, color, self._options).result()
+
+    @overload
+    def submit(self, frame: Frames, color: str = ...) -> Pending[list[Result]]: ...
+
+    @overload
+    def submit(self, frame: Any, color: str = ...) -> Pending[Result]: ...
+
+    def submit(self, frame: Any, color: str = "bgr") -> Pending[Result] | Pending[list[Result]]:
+        """Start what a call does, and return at once. Two batches can be under way; a third waits for the first."""
+        return self._submit(self._usable_model(), frame, color, self._options)
 
     def input_buffer(self, shape: Sequence[int]) -> NDArray[np.uint8]:
-        """Memory to decode frames into, which a GPU reads with no copy. Leave it alone until its result is back."""
+        """Allocate memory to decode frames into, which a GPU reads with no copy.
+
+        Leave a frame in it alone until its result is back. A shape that is no frame's raises InputError.
+        """
         if not all(isinstance(size, numbers.Integral) and size > 0 for size in shape):
             raise InputError(f"The shape {shape} is not a frame's. Pass (height, width, channels).")
-        return self._usable_model().loaded.pipeline.input_buffer(tuple(shape))
+        return self._usable_model().pipeline.input_buffer(tuple(shape))
 
     def stage_times(self, frame: Any, color: str = "bgr", runs: int = 100) -> dict[str, list[float]]:
-        """The seconds that each stage takes on this frame, run by run."""
+        """Run one frame `runs` times, and return the seconds that each stage took, run by run."""
         model = self._usable_model()
-        return model.loaded.pipeline.stage_times(model.sample(frame, color), self._options, runs)
+        return model.pipeline.stage_times(model.sample(frame, color), self._options, runs)
 
     def _submit(
-        self, model: Model, frame: Any, color: str, options: CallOptions, wrap: Callable[[Any], Any] | None = None
-    ) -> Pending[Any]:
+        self, model: ActiveModel[Result], frame: Any, color: str, options: CallOptions
+    ) -> Pending[Result] | Pending[list[Result]]:
         many = isinstance(frame, list | tuple)
-        waiters = [
-            model.loaded.pipeline.submit([model.sample(one, color) for one in batch], options)
+        submitted = [
+            model.pipeline.submit([model.sample(one, color) for one in batch], options)
             for batch in batches(frame if many else [frame], model.spec.batch)
         ]
 
-        def wait() -> Any:
+        def results() -> list[Result]:
             self._check_process()
-            results = [wrap(result) if wrap else result for waiter in waiters for result in waiter()]
-            return results if many else results[0]
+            return [result for wait in submitted for result in wait()]
 
-        return Pending(wait)
+        def only_result() -> Result:
+            return results()[0]
+
+        if many:
+            return Pending(results)
+        return Pending(only_result)

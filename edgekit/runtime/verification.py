@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from edgekit.bundle import GraphVariant, ModelSpec
 from edgekit.compare.output_summary import Distances, Summary, spreads_of
 from edgekit.compare.selftest import THRESHOLD, Expected, SelfTest
 from edgekit.errors import VerificationError
-from edgekit.runtime.inference import Pipeline, stored_sample
+from edgekit.runtime.frames import describe_sample
+from edgekit.runtime.inference import Pipeline
 from edgekit.tasks.detection.decode import Floats
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.nms import iou
@@ -69,17 +70,17 @@ class Result(NamedTuple):
 
 
 def run_self_test(
-    self_test: SelfTest, spec: ModelSpec, graph: GraphVariant, pipeline: Pipeline, detect: bool = True
+    self_test: SelfTest, spec: ModelSpec, graph: GraphVariant, pipeline: Pipeline[Any], detect: bool = True
 ) -> Verdict:
     """Run each frame alone, and then in full batches. `detect=False` is for a pipeline with the user's own decoding."""
     reference, count = self_test.references[graph.file], len(self_test.images)
-    samples = [stored_sample(spec, images) for images in self_test.images]
+    samples = [describe_sample(images, spec.inputs) for images in self_test.images]
     spreads = spreads_of([one.summary for one in reference.frames])
     detect = detect and sum(len(one.xyxy) for one in reference.frames) >= LEAST_OBJECTS
 
     def run(frames: Sequence[int]) -> Iterator[Result]:
         batch = [samples[frame] for frame in frames]
-        summaries = [Summary.of(spec, outputs) for outputs in pipeline.run(batch, CallOptions(raw=True))]
+        summaries = [Summary.of(spec, outputs) for outputs in pipeline.run_raw(batch)]
         # Decoding raises on NaN, which the check of the outputs reports better.
         decodes = detect and all(summary.finite for summary in summaries)
         found = pipeline.run(batch, CallOptions(conf=THRESHOLD)) if decodes else None

@@ -1,24 +1,45 @@
-"""What one call asks for."""
+"""`Task`: all that differs between kinds of model once their network has run."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from edgekit.bundle import Head
+from numpy.typing import ArrayLike
+
+from edgekit.backends.executor import Tensors, TensorType
+from edgekit.bundle import Head, ModelSpec, Recipe
+
+if TYPE_CHECKING:
+    from edgekit.backends.cuda.gpu import Gpu
 
 DEFAULT_IOU = 0.7
 MAX_CANDIDATES = 4096
 
+Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
+
+FrameSize = tuple[int, int]
+"""Width and height."""
+
+Region = tuple[int, int, int, int]
+"""Left, top, width and height of a part of a frame."""
+
+DecodeFunction = Callable[[Tensors], tuple[ArrayLike, ArrayLike]]
+"""From one image's outputs by name, with no batch axis, to (N, 4) corners in network pixels and (N, classes) scores."""
+
 
 class CallOptions(NamedTuple):
+    """The postprocessing settings of one call. A task ignores those that it has no use for."""
+
     conf: float = 0.25
     iou: float | None = None  # None: the head's own
     max_det: int = 300
     multi_label: bool = False
     classes: tuple[int, ...] | None = None
-    suppress: bool = True  # False: the candidates themselves are wanted
-    raw: bool = False  # the network's own outputs are wanted
+    suppress: bool = True  # False: skip NMS
 
     def for_head(self, head: Head | None) -> "CallOptions":
-        """These options with the head's own settings filled in. Afterwards `iou=None` means no NMS."""
+        """Return these options with the head's own settings filled in. Afterwards `iou=None` means no NMS."""
         own_iou = head.iou if head else DEFAULT_IOU
         iou = (own_iou if self.iou is None else self.iou) if self.suppress else None
         if head is None:
@@ -28,3 +49,68 @@ class CallOptions(NamedTuple):
             max_det=min(self.max_det, head.top_k or self.max_det),
             multi_label=self.multi_label if head.multi_label is None else head.multi_label,
         )
+
+
+class GpuBuffers(NamedTuple):
+    """The device memory that a CUDA stage reads."""
+
+    outputs: Mapping[str, TensorType]  # the network's, by name
+    pointers: Mapping[str, int]  # the address of each
+    jobs: int  # the address of the kernels' `Job` structs, one for each sample of the batch
+
+
+class ResultBuffer(Protocol[Result_co]):
+    """The memory that a CUDA stage writes one sample's result to."""
+
+    def prepare(self, frame_size: FrameSize, options: CallOptions | None) -> tuple[float, ...]:
+        """Get ready for a launch, and return the sample's `Job` fields. With no options, nobody will read it."""
+
+    def read(self, frame_size: FrameSize) -> Result_co:
+        """Return the result of the finished launch. It changes nothing, so a read that Ctrl-C cut can be repeated."""
+
+
+class CudaStage(Protocol[Result_co]):
+    """A task's postprocessing as kernels, which the pipeline captures in its CUDA graph after the network."""
+
+    def new_buffer(self) -> ResultBuffer[Result_co]:
+        """Allocate the memory for one sample's result."""
+
+    def enqueue(self, count: int) -> None:
+        """Launch the kernels for a batch of `count` samples."""
+
+
+class Task(ABC, Generic[Result]):
+    """Turns one model's raw outputs into its `Result`. `registry.task_for` finds the subclass for a spec."""
+
+    tag: ClassVar[str]  # the `task` of the outputs that it handles
+    runner: ClassVar[str]  # the name of the public class that runs it
+    takes_gpu_arrays: ClassVar[bool] = False  # `postprocess` also works on CuPy arrays
+
+    def __init__(self, spec: ModelSpec, decode: DecodeFunction | None = None) -> None:
+        self.spec = spec
+        self.decode = decode  # the user's replacement for edgekit's own decoding
+
+    @abstractmethod
+    def postprocess(self, outputs: Tensors, options: CallOptions, frame_size: FrameSize | None = None) -> Result:
+        """Compute one sample's result on the CPU, from its outputs without their batch axis.
+
+        The result is in the pixels of a frame of that size or, with none, in those of the network's input.
+        """
+
+    def cuda_stage(self, gpu: "Gpu", buffers: GpuBuffers, options: CallOptions) -> CudaStage[Result] | None:
+        """Build the same postprocessing for a GPU, sized for `options`. With None, `postprocess` is used there too."""
+        return None
+
+    def optional_inputs(self, options: CallOptions) -> dict[str, Any]:
+        """Return the inputs with which a CPU graph can skip work that `postprocess` will not read."""
+        return {}
+
+    def describe(self) -> Iterator[tuple[str, str]]:
+        """Yield the labels and texts with which a summary of the model says what it is."""
+        yield "Task", f"{self.tag}, run by edgekit.{self.runner}"
+
+
+def letterbox_fields(recipe: Recipe, frame_size: FrameSize) -> tuple[float, ...]:
+    """Return the `Job` fields that map the network's pixels back to a frame's: offset, scale and frame size."""
+    left, top, width, height = recipe.place(*frame_size)
+    return left, top, frame_size[0] / width, frame_size[1] / height, *frame_size

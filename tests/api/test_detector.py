@@ -230,7 +230,7 @@ def test_regions_of_a_frame_equal_its_crops(detector, color):
     frame = {"bgr": frame, "nv12": frame[..., 0], "yuyv": frame[..., :2]}[color]
     whole = without_yuv(describe(frame, color)).pixels
     regions = [(0, 0, 120, 60), (13, 7, 48, 32), (71, 27, 49, 33), (1, 1, 3, 3), (50, 0, 40, 60)]
-    parts = detector._model.loaded.pipeline.run_regions([describe(frame, color)], regions, detector.options)
+    parts = detector._model.pipeline.run_regions([describe(frame, color)], regions, detector.options)
     assert any(parts)
     for found, (x, y, width, height) in zip(parts, regions, strict=True):
         assert_same(found, detector(whole[y : y + height, x : x + width]))

@@ -51,7 +51,7 @@ def test_tiles_keep_the_detail_that_shrinking_loses(bundles, backend):
 def test_tiles_that_disagree_are_blended_without_a_seam():
     spec = ModelSpec((Recipe("image", 48, 32),), DenseOutput((Map("out", "values", 1, 32, 48),)))
     runs = [{"out": np.full((1, 32, 48), level, np.float32)} for level in (0, 1)]
-    row = resize_maps(spec, runs, [(0, 0, 48, 32), (28, 0, 48, 32)])[0][9]
+    row = resize_maps(spec.output.maps, spec.recipes[0], runs, [(0, 0, 48, 32), (28, 0, 48, 32)])[0][9]
     np.testing.assert_allclose(row, np.interp(np.arange(76), (27, 48), (0, 1)), atol=1e-6)
 
 
@@ -88,7 +88,7 @@ def test_16_bit_frames_are_scaled_as_the_bundle_records(bundles, backend):
 
 
 def test_16_bit_frames_are_refused_where_no_scaling_is_recorded(bundles):
-    with Enhancer(bundles[Enhancer], "cpu") as enhancer, pytest.raises(InputError, match="--thermal"):
+    with Enhancer(bundles[Enhancer], "cpu") as enhancer, pytest.raises(InputError, match="thermal="):
         enhancer(np.zeros((8, 8), np.uint16))
 
 

@@ -6,8 +6,9 @@ import pytest
 import edgekit
 from edgekit import sample
 from edgekit.errors import InferenceError
-from edgekit.runtime import loading, results
+from edgekit.runtime import loading
 from edgekit.runtime.verification import Check, Verdict
+from edgekit.tasks.detection import detection_task
 from tests.backends.variants import toy_with
 from tests.compare.engines import failed_checks, right_engine, verdict_on
 from tests.support import task_toys as toys
@@ -48,7 +49,7 @@ def test_a_failure_in_decoding_is_no_pass(tmp_path, monkeypatch):
         raise InferenceError("CUDA failed: too many resources requested for launch.")
 
     bundle = edgekit.convert(sample.MODEL, tmp_path / "b", "fp32", build=False)
-    monkeypatch.setattr(results, "postprocess", fail)
+    monkeypatch.setattr(detection_task, "postprocess", fail)
     code, _, err = run_cli("verify", bundle.path, "--device", "cpu")
     assert (code, "FAIL: CUDA failed" in err) == (1, True)
 

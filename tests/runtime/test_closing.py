@@ -107,7 +107,7 @@ def new_runner(backend, kind, bundle, **options):
                 gpus.append(gpu := WatchedGpu())
                 pipeline = CudaPipeline(gpu, lambda: HostExecutor(gpu, model), spec, self._options, self._decode)
                 networks.append(weakref.ref(pipeline._program))
-            return Loaded(device, bundle.manifest.graphs[0], pipeline)
+            return Loaded("cpu" if backend == "cpu" else "cuda", bundle.manifest.graphs[0], pipeline)
 
         def holds_memory(self):
             return any(network() for network in networks)
@@ -115,7 +115,7 @@ def new_runner(backend, kind, bundle, **options):
         def freed_early(self):
             return any(gpu.freed_early for gpu in gpus)
 
-    return Watched(bundle, device="cpu" if backend == "cpu" else "cuda", **options)
+    return Watched(bundle, device="cpu", **options)
 
 
 def plain(result):
@@ -212,10 +212,10 @@ def test_ctrl_c_leaves_the_gpu_no_work_that_a_later_call_would_not_wait_for(bund
     detector(FRAMES[0]), detector(FRAMES[0])
     points = points_of(lambda: detector.submit(FRAMES[0]))
     for point in spread(points, 120):
-        pipeline._land_all()
+        pipeline._drain_all()
         with suppress(KeyboardInterrupt), Trace(point, ctrl_c):
             detector.submit(FRAMES[0])
-        assert any(pipeline._flights) or not pipeline._gpu._queue, point
+        assert any(pipeline._pending) or not pipeline._gpu._queue, point
 
 
 @both_pipelines

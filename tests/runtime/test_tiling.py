@@ -12,8 +12,8 @@ from edgekit import sample
 from edgekit.bundle import Recipe
 from edgekit.errors import InputError
 from edgekit.evaluation import Labels, score
-from edgekit.runtime.tiling import Tiling, merge, regions
-from edgekit.tasks.task import CallOptions
+from edgekit.runtime.tiling import Tiling, regions
+from edgekit.tasks.detection.tile_merging import merge_tiles
 from tests.scene.sequences import boxes
 from tests.support.backends import BACKENDS, assert_same, detector_on
 from tests.support.cli import run_cli
@@ -24,8 +24,8 @@ RECIPE = Recipe("image", 640, 384)
 TWO_TILES = [(0, 0, 180, 100), (0, 0, 100, 100), (80, 0, 100, 100)]
 
 
-def merged(*parts, **options):
-    return merge(parts, TWO_TILES, CallOptions(**options), True)
+def merged(*parts, max_det=300):
+    return merge_tiles(parts, TWO_TILES, max_det, Tiling.match)
 
 
 @given(st.integers(1, 700), st.integers(1, 700), st.integers(100, 400), st.floats(0, 0.75))
@@ -116,7 +116,7 @@ def with_train(box, confidence, seen_by=(2,), train_seen_by=(0, 1, 2, 3)):
         for place in places:
             x, y, width, height = BANNER[place]
             parts[place].append(boxes(np.clip(shape, (x, y) * 2, (x + width, y + height) * 2), confidence=level))
-    return len(merge([edgekit.Detections.concatenate(one) for one in parts], BANNER, CallOptions(), 640))
+    return len(merge_tiles([edgekit.Detections.concatenate(one) for one in parts], BANNER, 300, Tiling.match))
 
 
 @pytest.mark.parametrize(("box", "confidence"), [(DOOR, 0.4), ((900, 200, 1120, 400), 0.8)], ids=["weak", "cut"])
@@ -178,7 +178,7 @@ def test_perfect_tiles_give_each_object_once_and_whole(seed):
     whole, *tiles = regions(600, 600, 100, RECIPE)
     views = [truth.clip((x, y) * 2, (x + width, y + height) * 2) for x, y, width, height in tiles]
     parts = [boxes(*view[(view[:, 2:] - view[:, :2]).min(axis=1) > 0]) for view in views]
-    found = merge([boxes(), *parts], [whole, *tiles], CallOptions(max_det=5000), 100)
+    found = merge_tiles([boxes(), *parts], [whole, *tiles], 5000, Tiling.match)
     assert sorted(found.xyxy.tolist()) == sorted(truth.tolist())
 
 

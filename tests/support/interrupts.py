@@ -12,7 +12,7 @@ from tests.support import emulated_gpu
 
 _PACKAGE = str(Path(edgekit.__file__).parent)
 # Here every bytecode instruction is a point; in the rest of the package, every line.
-_BY_INSTRUCTION = ("locks.py", "batch_thread.py", "inference.py", "pipeline.py")
+_BY_INSTRUCTION = ("concurrency.py", "inference.py", "pipeline.py")
 # These keep Python's own record of the current exception, and it never looks for signals between them.
 _UNINTERRUPTIBLE = {dis.opmap.get(name) for name in ("PUSH_EXC_INFO", "POP_EXCEPT", "COPY", "RERAISE")}
 
@@ -49,7 +49,7 @@ class Trace:
             if frame.f_code.co_code[frame.f_lasti] in _UNINTERRUPTIBLE:
                 return self._step
             # A helper's instruction is another point for each place that leads to it.
-            callers = (frame.f_back, frame.f_back.f_back) if frame.f_code.co_filename.endswith("locks.py") else ()
+            callers = (frame.f_back, frame.f_back.f_back) if frame.f_code.co_filename.endswith("concurrency.py") else ()
             point = tuple((one.f_code.co_filename, one.f_lineno, one.f_lasti) for one in (frame, *callers))
             self.points[point] = None
             if point == self._target:

@@ -1,16 +1,18 @@
-"""Everything that the CUDA pipeline asks of CuPy: memory, one private stream, kernels and graphs."""
+"""All that the CUDA pipeline asks of CuPy: memory, a private stream, kernels, graphs and other libraries' arrays."""
 
 import functools
 import logging
-from collections.abc import Callable
+import math
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.errors import EngineError
+from edgekit.errors import EngineError, InputError
 
 log = logging.getLogger("edgekit")
 
@@ -28,15 +30,19 @@ KERNELS = (
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _CAPTURE_ATTEMPTS = 3
+_UINT8 = np.dtype(np.uint8)
+_DEFAULT_STREAM = 0
 
 
 def kernel_source() -> str:
+    """Return the source of all the kernels, as one translation unit."""
     folder = Path(__file__).with_name("kernels")
     names = "common", "preprocess", "decode", "nms", "extras", "maps"
     return "\n".join((folder / f"{name}.cu").read_text("utf-8") for name in names)
 
 
 def import_cupy() -> Any:
+    """Import CuPy, or raise EngineError with what to install."""
     try:
         import cupy
     except ImportError as error:
@@ -85,37 +91,39 @@ class Gpu:
         return callers
 
     def leave(self, callers: int) -> None:
+        """Restore the context that `enter` returned."""
         if callers and callers != self._context:
             self._driver.ctxSetCurrent(callers)
 
     def memory(self, size: int) -> Any:
-        """Zeroed device memory with a `ptr`. It is not CuPy's pool's, so it goes back when it is dropped."""
+        """Allocate zeroed device memory with a `ptr`. It bypasses CuPy's pool, so it is freed when it is dropped."""
         memory = self._cupy.cuda.Memory(size)
         self._runtime.memsetAsync(memory.ptr, 0, size, self.stream)
         return memory
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, int]:
-        """A new CuPy array for the application, and its address. Our stream must be done before it is handed out."""
+        """Allocate a CuPy array, and return it with its address. Synchronize before the application gets it."""
         array = self._cupy.empty(shape, dtype)
         self.wait_for(self._cupy.cuda.get_current_stream().ptr)  # which may still read what the pool had there
         return array, array.data.ptr
 
     def mapped(self, size: int) -> NDArray[np.uint8]:
-        """Pinned host memory, which kernels reach at the same address."""
+        """Allocate pinned host memory, which kernels reach at the same address."""
         flags = self._runtime.hostAllocMapped | self._runtime.hostAllocPortable
         pinned = self._cupy.cuda.PinnedMemoryPointer(self._cupy.cuda.PinnedMemory(size, flags), 0)
         return np.frombuffer(pinned, np.uint8, size)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """In stream order. A source in ordinary host memory has been read by the time this returns."""
+        """Enqueue a copy. A source in ordinary host memory has been read by the time this returns."""
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream)
 
     def launch(self, kernel: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> None:
+        """Enqueue a kernel, with its arguments passed by value."""
         by_value = tuple(np.array([argument]) for argument in arguments)
         self._kernels[kernel](grid, block, by_value, stream=self._stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """The same work as one graph launch."""
+        """Capture the work as a CUDA graph, and return its launch. If that fails, warn and return `enqueue`."""
         for _ in range(_CAPTURE_ATTEMPTS):  # another thread that synchronises the whole device spoils a capture
             try:
                 return functools.partial(self._captured(enqueue).launch, self._stream)
@@ -129,21 +137,25 @@ class Gpu:
             self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
             enqueue()
             return self._stream.end_capture()
-        except BaseException:  # wherever a failure or Ctrl-C lands, the stream must not be left capturing
+        except BaseException:  # wherever a failure or Ctrl-C comes, the stream must not be left capturing
             with suppress(RuntimeError):  # the capture was spoiled, had not begun, or had ended
                 self._stream.end_capture()
             raise
 
     def event(self, timed: bool = False) -> Any:
+        """Create an event, which `seconds_between` can use if it is `timed`."""
         return self._cupy.cuda.Event(disable_timing=not timed)
 
     def record(self, event: Any) -> None:
+        """Enqueue an event."""
         self._runtime.eventRecord(event.ptr, self.stream)
 
     def seconds_between(self, first: Any, second: Any) -> float:
+        """Return the time between two timed events that the stream has passed."""
         return self._runtime.eventElapsedTime(first.ptr, second.ptr) / 1000
 
     def synchronize(self) -> None:
+        """Wait for all the work on our stream."""
         self._stream.synchronize()
 
     def wait_for(self, stream: int) -> None:
@@ -152,6 +164,44 @@ class Gpu:
         self._runtime.streamWaitEvent(self.stream, self._frame_written.ptr)
 
     def finish_foreign_work(self) -> None:
-        """Our events cannot be recorded in an application's own context, so wait here for the work in it."""
+        """Wait for the work in an application's own CUDA context, in which our events cannot be recorded."""
         if self._driver.ctxGetCurrent() not in (0, self._context):
             self._runtime.deviceSynchronize()
+
+
+class DeviceArray(NamedTuple):
+    """A view of another library's array in GPU memory."""
+
+    owner: Any  # keeps the memory alive
+    address: int
+    shape: tuple[int, ...]
+    strides: Sequence[int]
+    dtype: Any
+    stream: int  # the one that may still be writing it
+
+
+def device_array(frame: Any) -> DeviceArray:
+    """Return a view of a CuPy, torch or PyCUDA array, or of anything with DLPack."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(frame, torch.Tensor):  # DLPack would cost as much as all of our kernels
+        device, dtype = frame.get_device(), _UINT8 if frame.dtype is torch.uint8 else frame.dtype
+        stream = torch.cuda.current_stream(device).cuda_stream
+        array = DeviceArray(frame, frame.data_ptr(), tuple(frame.shape), frame.stride(), dtype, stream)
+    elif hasattr(frame, "__dlpack__"):
+        cupy = import_cupy()
+        # Importing makes CuPy's current stream wait for the array's writer.
+        view = frame if isinstance(frame, cupy.ndarray) else cupy.from_dlpack(frame)
+        device, stream = view.data.device_id, cupy.cuda.get_current_stream().ptr
+        array = DeviceArray(view, view.data.ptr, view.shape, view.strides, view.dtype, stream)
+    else:
+        return _from_interface(frame, frame.__cuda_array_interface__)
+    if device:
+        raise InputError(f"The frame is on GPU {device}, and edgekit runs on GPU 0. Set CUDA_VISIBLE_DEVICES.")
+    return array
+
+
+def _from_interface(frame: Any, interface: dict[str, Any]) -> DeviceArray:
+    shape = tuple(interface["shape"])
+    strides = interface.get("strides") or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    stream = interface.get("stream") or _DEFAULT_STREAM
+    return DeviceArray(frame, interface["data"][0], shape, strides, np.dtype(interface["typestr"]), stream)

@@ -39,7 +39,7 @@ HEAD = _record(
 )
 SUPPRESSION = _record(
     ("u8", "jobs boxes keys kept_boxes kept_classes kept_places"),
-    ("i4", "cells key_capacity classes room"),
+    ("i4", "cells key_capacity classes room"),  # room: the most detections that a result holds
     ("f4", "top_score"),
 )
 EXTRA_LEVEL = _record((SPAN, "extra"), ("i4", "cells_before cells columns"), ("f4", "stride_x stride_y"))
@@ -59,11 +59,12 @@ SURVIVOR = _record(("4f4", "box"), ("4i4", "window"), ("i4", "place"))
 
 
 def record(kind: np.dtype[np.void], /, **fields: Any) -> np.void:
-    """A struct to pass by value."""
+    """Build a struct to pass by value. Fields that it does not have are ignored."""
     return np.array([tuple(fields[name] for name in kind.names or ())], kind)[0]
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:
+    """Tell FP16 from FP32, and raise EngineError for any other type."""
     if dtype not in (np.float16, np.float32):
         raise EngineError(f"The network has a {dtype} input or output, and only FP16 and FP32 run. Convert it again.")
     return dtype == np.float16

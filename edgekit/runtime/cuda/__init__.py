@@ -1,1 +1,1 @@
-"""The CUDA reading of recipes and heads: frame to boxes in one graph launch."""
+"""The CUDA pipeline: from frames to results in one graph launch."""

@@ -1,116 +1,141 @@
-"""Frames to results on a GPU: one graph launch and one wait a batch, from any thread."""
+"""Samples to results on a GPU: one graph launch and one wait a batch, from any thread."""
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.backends.cuda.device_arrays import device_array
-from edgekit.backends.cuda.gpu import Gpu
+from edgekit.backends.cuda.gpu import Gpu, device_array
 from edgekit.backends.executor import Executor, Tensors
 from edgekit.bundle import ModelSpec
 from edgekit.errors import DeviceLostError, EdgekitError, InferenceError
+from edgekit.runtime.concurrency import Lock
 from edgekit.runtime.cuda.program import SLOTS, Program
 from edgekit.runtime.cuda.staging import Upload, new_input_buffer
-from edgekit.runtime.frames import host_array, on_a_gpu
-from edgekit.runtime.inference import CLOSE_SECONDS, FrameSet, Region, Waiter, batches, check_fits, closed
-from edgekit.runtime.locks import Lock
-from edgekit.runtime.results import result_of
-from edgekit.tasks.detection.postprocess import DecodeFunction
-from edgekit.tasks.task import CallOptions
+from edgekit.runtime.frames import CheckedSample, Frame, frame_size, host_array, on_a_gpu
+from edgekit.runtime.inference import CLOSE_SECONDS, Batch, batches, check_fits, closed_error, postprocess_batch
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import CallOptions, Region, Result, Task
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 @dataclass(slots=True)
-class PendingBatch:
+class PendingBatch(Generic[Result]):
     """A batch that the GPU has been given."""
 
     slot: int
-    batch: Sequence[FrameSet]  # keeps frames alive that are read in place
-    outcome: list[Any] | EdgekitError | None = None
+    batch: Batch  # keeps frames alive that are read in place
+    outcome: list[Result] | EdgekitError | None = None
 
 
-class CudaPipeline:
-    """`options` fix what the memory is sized for; a call cannot turn on `multi_label` or raise `max_det`."""
+class CudaPipeline(Generic[Result]):
+    """The `Pipeline` for a GPU.
+
+    Its memory is sized for `options`, so a call cannot turn on `multi_label` or raise `max_det`. With `mapped`, the
+    kernels read host frames from pinned memory instead of from an uploaded copy.
+    """
 
     def __init__(
         self,
         gpu: Gpu,
         load_executor: Callable[[], Executor],
-        spec: ModelSpec,
+        task: Task[Result] | ModelSpec,
         options: CallOptions,
-        decode: DecodeFunction | None = None,
+        decode: Any = None,
         mapped: bool = False,
     ) -> None:
-        self._gpu, self._spec, self._decode = gpu, spec, decode
+        task = task_for(task, decode) if isinstance(task, ModelSpec) else task  # TRANSITIONAL
+        self.task: Task[Result] = task
         self.failure: EdgekitError | None = None
+        self._gpu, self._closed = gpu, False
         self._lock, self._uploading = Lock(), Lock()
         self._waiting = [Lock() for _ in range(SLOTS)]
-        self._closed = False
-        self._uploads = [Upload(gpu) for _ in spec.recipes]
-        self._flights: list[PendingBatch | None] = [None] * SLOTS
-        self._program: Program | None = None
+        self._uploads = [Upload(gpu) for _ in task.spec.inputs]
+        self._pending: list[PendingBatch[Result] | None] = [None] * SLOTS
+        self._program: Program[Result] | None = None
         self._locked(self._load, load_executor, options, mapped)
 
     def adopt(self, frame: Any) -> Any:
+        """Return a view of another library's array, in host or GPU memory."""
         if not on_a_gpu(frame):
             return host_array(frame)
         self._gpu.finish_foreign_work()
         return device_array(frame)
 
-    def run(self, batch: Sequence[FrameSet], options: CallOptions) -> list[Any]:
-        if not (self._decode or options.raw):
+    def run(self, batch: Batch, options: CallOptions) -> list[Result]:
+        """Return each sample's result, from the task's CUDA stage if it has one."""
+        if self._has_cuda_stage:
             return self._wait(self._locked(self._start, batch, options))
-        return [
-            result_of(outputs, self._spec, options, sample[0], self._decode)
-            for outputs, sample in zip(self._locked(self._infer, batch), batch, strict=True)
-        ]
+        on_gpu = self.task.takes_gpu_arrays and any(map(on_a_gpu, batch[0]))
+        return postprocess_batch(self.task, self._locked(self._infer, batch, on_gpu), batch, options)
 
-    def submit(self, batch: Sequence[FrameSet], options: CallOptions) -> Waiter:
-        if self._decode or options.raw:
-            return self.run(batch, options).copy
-        return functools.partial(self._wait, self._locked(self._start, batch, options))
+    def run_raw(self, batch: Batch) -> list[Tensors]:
+        """Return each sample's network outputs."""
+        return self._locked(self._infer, batch, False)
 
-    def run_regions(self, sample: FrameSet, regions: Sequence[Region], options: CallOptions) -> list[Any]:
-        return self._uploading.call(self._run_regions, sample, regions, options)
+    def submit(self, batch: Batch, options: CallOptions) -> Callable[[], list[Result]]:
+        """Launch the batch. Where the task has no CUDA stage, the whole run happens now."""
+        if self._has_cuda_stage:
+            return functools.partial(self._wait, self._locked(self._start, batch, options))
+        return self.run(batch, options).copy
 
-    def stage_times(self, sample: FrameSet, options: CallOptions, runs: int) -> dict[str, list[float]]:
+    def run_regions(self, sample: CheckedSample, regions: Sequence[Region], options: CallOptions) -> list[Result]:
+        """Return each region's result. One batch is staged while the one before it runs."""
+
+        def run_crops() -> list[Result]:
+            submitted = [self.submit(batch, options) for batch in self._crops(sample, regions)]
+            return [result for wait in submitted for result in wait()]
+
+        return self._uploading.call(run_crops)
+
+    def run_regions_raw(self, sample: CheckedSample, regions: Sequence[Region]) -> list[Tensors]:
+        """Return each region's network outputs."""
+
+        def run_crops() -> list[Tensors]:
+            return [outputs for batch in self._crops(sample, regions) for outputs in self.run_raw(batch)]
+
+        return self._uploading.call(run_crops)
+
+    def stage_times(self, sample: CheckedSample, options: CallOptions, runs: int) -> dict[str, list[float]]:
+        """Time the upload on the host, and each other stage as a graph of its own between two events."""
         return self._locked(self._time_stages, sample, options, runs)
 
     def input_buffer(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Allocate pinned memory, which the preprocessing kernel reads in place."""
         return self._locked(new_input_buffer, self._gpu, shape)
 
     def close(self) -> None:
+        """Refuse new work, finish the pending batches and free the memory."""
         self._closed = True
         self._unload_unless_in_use(CLOSE_SECONDS)
 
     def _unload_unless_in_use(self, seconds: float) -> None:
-        """If this thread was interrupted in a call, or another stays in one, that call unloads when it ends."""
+        """Free the memory, unless a call is under way in this thread or stays so in another. That call then does."""
         if self._program and not any(lock.held_by_this_thread() for lock in self._waiting):
             with suppress(InferenceError):
                 self._lock.call_if_free(seconds, self._in_context, self._unload, ())
 
-    def _locked(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def _locked(self, work: Callable[..., Value], *arguments: Any) -> Value:
         try:
             return self._lock.call(self._in_context, work, arguments)
         finally:
             if self._closed:
                 self._unload_unless_in_use(0)
 
-    def _in_context(self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    def _in_context(self, work: Callable[..., Value], arguments: tuple[Any, ...]) -> Value:
         if self.failure:
             raise self.failure.with_traceback(None)
         callers_context = self._gpu.enter()
         try:
             return work(*arguments)
         except RuntimeError as error:
-            raise self._explained(error) from error
+            raise self._translate_error(error) from error
         except BaseException:
             with suppress(RuntimeError):  # the next call meets it again
                 self._gpu.synchronize()  # whatever was enqueued must be over before its memory is used again
@@ -118,8 +143,8 @@ class CudaPipeline:
         finally:
             self._gpu.leave(callers_context)
 
-    def _explained(self, error: RuntimeError) -> EdgekitError:
-        """An error is fatal if the stream goes on reporting it."""
+    def _translate_error(self, error: RuntimeError) -> EdgekitError:
+        """Return the error to raise for a CUDA error. It is fatal if the stream goes on reporting it."""
         try:
             self._gpu.synchronize()
         except RuntimeError:
@@ -128,88 +153,90 @@ class CudaPipeline:
 
     def _load(self, load_executor: Callable[[], Executor], options: CallOptions, mapped: bool) -> None:
         executor = load_executor()
-        check_fits(self._spec, executor)
-        on_gpu = bool(self._spec.head) and not self._decode
-        self._program = Program(self._gpu, executor, self._spec, options, mapped, decode=on_gpu)
+        check_fits(self.task.spec, executor)
+        self._program = Program(self._gpu, executor, self.task, options, mapped)
+        self._has_cuda_stage = bool(self._program.results)
         self._done = [self._gpu.event() for _ in range(SLOTS)]
 
     def _unload(self) -> None:
-        self._land_all()
+        self._drain_all()
         self._gpu.synchronize()  # a tiled call's upload belongs to no batch
         self._uploads, self._program = [Upload(self._gpu) for _ in self._uploads], None
 
-    def _open_program(self) -> Program:
+    def _open_program(self) -> Program[Result]:
         if self._closed or self._program is None:
-            raise closed(self._spec.task)
+            raise closed_error(self.task)
         return self._program
 
-    def _run_regions(self, sample: FrameSet, regions: Sequence[Region], options: CallOptions) -> list[Any]:
-        frames = self._locked(self._upload, sample)
-        crops = [[one._replace(left=x, top=y, width=w, height=h) for one in frames] for x, y, w, h in regions]
-        waiters = [self.submit(batch, options) for batch in batches(crops, self._spec.batch)]
-        return [found for waiter in waiters for found in waiter()]
+    def _crops(self, sample: CheckedSample, regions: Sequence[Region]) -> Iterator[Batch]:
+        """Upload the frames, and return batches of their regions. Hold `_uploading` until those have run."""
+        whole = self._locked(self._upload, sample)
+        crops = [
+            [one._replace(left=x, top=y, width=w, height=h) if isinstance(one, Frame) else one for one in whole]
+            for x, y, w, h in regions
+        ]
+        return batches(crops, self.task.spec.batch)
 
-    def _upload(self, sample: FrameSet) -> FrameSet:
+    def _upload(self, sample: CheckedSample) -> CheckedSample:
         self._open_program()
-        uploads = zip(sample, self._uploads, strict=True)
-        return [frame._replace(pixels=upload.put(frame.pixels)) for frame, upload in uploads]
+        pairs = zip(sample, self._uploads, strict=True)
+        return [one._replace(pixels=upload.put(one.pixels)) if isinstance(one, Frame) else one for one, upload in pairs]
 
-    def _start(self, batch: Sequence[FrameSet], options: CallOptions) -> PendingBatch:
+    def _start(self, batch: Batch, options: CallOptions) -> PendingBatch[Result]:
         program = self._open_program()
         graph, slot = program.graph(len(batch)), program.next_slot
-        self._land(self._flights[slot])
+        self._drain(self._pending[slot])
         program.stage(batch, options)
         program.launch(graph)
         self._gpu.record(self._done[slot])
-        flight = self._flights[slot] = PendingBatch(slot, batch)
-        return flight
+        pending = self._pending[slot] = PendingBatch(slot, batch)
+        return pending
 
-    def _wait(self, flight: PendingBatch) -> list[Any]:
-        if flight.outcome is None:
+    def _wait(self, pending: PendingBatch[Result]) -> list[Result]:
+        if pending.outcome is None:
             try:
                 # Outside the main lock, so that other threads can stage frames.
-                self._waiting[flight.slot].call(self._done[flight.slot].synchronize)
-                self._lock.call(self._read, flight)
+                self._waiting[pending.slot].call(self._done[pending.slot].synchronize)
+                self._lock.call(self._read, pending)
             except RuntimeError as error:
-                raise self._locked(self._explained, error) from error
+                raise self._locked(self._translate_error, error) from error
             finally:
                 if self._closed:
                     self._unload_unless_in_use(0)
-        if isinstance(flight.outcome, list):
-            return flight.outcome
-        raise flight.outcome or closed(self._spec.task)
+        if isinstance(pending.outcome, list):
+            return pending.outcome
+        raise pending.outcome or closed_error(self.task)
 
-    def _land(self, flight: PendingBatch | None) -> None:
+    def _drain(self, pending: PendingBatch[Result] | None) -> None:
         """Free a slot whose caller has not come for its result yet."""
-        if flight:
-            self._done[flight.slot].synchronize()
-            self._read(flight)
+        if pending:
+            self._done[pending.slot].synchronize()
+            self._read(pending)
 
-    def _land_all(self) -> None:
-        for flight in self._flights:
-            self._land(flight)
+    def _drain_all(self) -> None:
+        for pending in self._pending:
+            self._drain(pending)
 
-    def _read(self, flight: PendingBatch) -> None:
-        if flight.outcome is None and self._program:
-            results = zip(self._program.results[flight.slot], flight.batch, strict=False)
+    def _read(self, pending: PendingBatch[Result]) -> None:
+        if pending.outcome is None and self._program:
+            results = zip(self._program.results[pending.slot], pending.batch, strict=False)
             try:
-                flight.outcome = [result.read(self._spec.names, sample[0]) for result, sample in results]
+                pending.outcome = [result.read(frame_size(sample)) for result, sample in results]
             except EdgekitError as error:
-                flight.outcome = error
-        if self._flights[flight.slot] is flight:
-            self._flights[flight.slot] = None
+                pending.outcome = error
+        if self._pending[pending.slot] is pending:
+            self._pending[pending.slot] = None
 
-    def _infer(self, batch: Sequence[FrameSet]) -> list[Tensors]:
+    def _infer(self, batch: Batch, on_gpu: bool) -> list[Tensors]:
         program = self._open_program()
-        self._land_all()
-        program.stage(batch, CallOptions(raw=True))
+        self._drain_all()
+        program.stage(batch, None)
         program.launch(program.graph(len(batch)))
-        return program.read_outputs(len(batch), bool(self._spec.tensors) and on_a_gpu(batch[0][0].pixels))
+        return program.read_outputs(len(batch), on_gpu)
 
-    def _time_stages(self, sample: FrameSet, options: CallOptions, runs: int) -> dict[str, list[float]]:
-        """Uploading is timed on the host, to its end; each other stage is a graph of its own between two events."""
+    def _time_stages(self, sample: CheckedSample, options: CallOptions, runs: int) -> dict[str, list[float]]:
         program, gpu = self._open_program(), self._gpu
-        self._land_all()
+        self._drain_all()
         graphs = {name: program.captured(step) for name, step in program.steps(1).items()}
         events = [gpu.event(timed=True) for _ in range(len(graphs) + 1)]
 

@@ -1,20 +1,19 @@
 """The work of one batch on the GPU, and the memory that it uses. Nothing here is safe across threads."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic
 
 import numpy as np
 
 from edgekit.backends.cuda import records
 from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.executor import Executor, Tensors
-from edgekit.bundle import ModelSpec, Recipe
-from edgekit.runtime.cuda.staging import Stage, TensorStage
-from edgekit.runtime.inference import FrameSet
-from edgekit.tasks.dense.cuda_resizing import MapMemory, Resizing
-from edgekit.tasks.detection.cuda_detection import Postprocess, ResultMemory
-from edgekit.tasks.task import CallOptions
+from edgekit.bundle import ModelInput, Recipe
+from edgekit.runtime.cuda.staging import FrameStager, SourceFields, TensorStager
+from edgekit.runtime.frames import frame_size
+from edgekit.runtime.inference import Batch
+from edgekit.tasks.task import CallOptions, GpuBuffers, Result, Task
 
 SLOTS = 2  # one batch is staged while the one before it runs
 
@@ -23,12 +22,15 @@ _PREPROCESS_BLOCK = (64, 4)
 Step = Callable[[], None]
 
 
-class Program:
-    """A slot's arguments are a Job for each image, then a Source for each input and image."""
+class Program(Generic[Result]):
+    """The buffers and CUDA graphs of one model: preprocessing, the network and the task's CUDA stage.
 
-    def __init__(
-        self, gpu: Gpu, executor: Executor, spec: ModelSpec, options: CallOptions, mapped: bool, decode: bool
-    ) -> None:
+    A graph's arguments are frozen, so each launch fetches its own from the next slot of a ring in pinned memory.
+    A slot holds a `Job` struct for each sample, then a `Source` struct for each input and sample.
+    """
+
+    def __init__(self, gpu: Gpu, executor: Executor, task: Task[Result], options: CallOptions, mapped: bool) -> None:
+        spec = task.spec
         self._gpu, self._executor, self._spec = gpu, executor, spec
         self._tensors = {
             name: gpu.memory(spec.batch * math.prod(shape) * dtype.itemsize)
@@ -40,39 +42,26 @@ class Program:
         self._ring.fill(0)
         self._arguments, self._device_slot = gpu.memory(self._slot_size), gpu.memory(4)
         self.next_slot, self._slots_agree = 0, True
-        self._taps = [gpu.memory(spec.batch * Stage.taps_size(recipe)) for recipe in spec.recipes]
-        self._stages: list[Sequence[Stage | TensorStage]] = [
-            [
-                Stage(gpu, recipe, taps.ptr + image * Stage.taps_size(recipe), SLOTS, mapped)
-                for recipe, taps in zip(spec.recipes, self._taps, strict=True)
-            ]
-            or [TensorStage(gpu, executor.inputs[one.input], self._pointers[one.input], image) for one in spec.tensors]
-            for image in range(spec.batch)
-        ]
-        self._postprocess: Postprocess | Resizing | None = None
-        self.results: list[list[Any]] = []  # by slot and image, of the kind that the post-processing fills
-        if spec.maps:
-            self._postprocess = Resizing(gpu, spec, executor.outputs, self._pointers, self._arguments.ptr)
-            self.results = [[MapMemory(gpu, spec.maps) for _ in range(spec.batch)] for _ in range(SLOTS)]
-        elif decode:
-            self._postprocess = Postprocess(gpu, spec, options, executor.outputs, self._pointers, self._arguments.ptr)
-            room, gathering = self._postprocess.room, self._postprocess.gathering
-            self.results = [[ResultMemory(gpu, room, gathering) for _ in range(spec.batch)] for _ in range(SLOTS)]
+        self._taps = {recipe.input: gpu.memory(spec.batch * FrameStager.taps_size(recipe)) for recipe in spec.recipes}
+        self._uploaders = [[self._uploader(one, row, mapped) for one in spec.inputs] for row in range(spec.batch)]
+        stage = task.cuda_stage(gpu, GpuBuffers(executor.outputs, self._pointers, self._arguments.ptr), options)
+        self._postprocess = stage
+        # By slot and sample. There are none where the task has no CUDA stage.
+        self.results = [[stage.new_buffer() for _ in range(spec.batch)] for _ in range(SLOTS)] if stage else []
         self._networks: dict[int, Callable[[int], None]] = {}
         self._graphs: dict[int, Step] = {}
         self.graph(1)
 
-    def stage(self, batch: Sequence[FrameSet], options: CallOptions) -> None:
-        """Fill the next slot, which must be idle."""
+    def stage(self, batch: Batch, options: CallOptions | None) -> None:
+        """Fill the next slot, which must be idle. With no options, only the network's outputs will be read."""
         slot, ring = self.next_slot, self._ring.data
         start = slot * self._slot_size
-        for image, sample in enumerate(batch):
-            for index, stage in enumerate(self._stages[image]):
-                source = stage.put(sample[index], slot)
-                records.SOURCE.pack_into(ring, start + self._source_offset(index, image), *source)
-            if self._postprocess:
-                job = self._postprocess.job(sample[0], options, self.results[slot][image])
-                records.JOB.pack_into(ring, start + image * records.JOB.size, *job)
+        for row, sample in enumerate(batch):
+            for index, put in enumerate(self._uploaders[row]):
+                records.SOURCE.pack_into(ring, start + self._source_offset(index, row), *put(sample[index], slot))
+            if self.results:
+                job = self.results[slot][row].prepare(frame_size(sample), options)
+                records.JOB.pack_into(ring, start + row * records.JOB.size, *job)
 
     def launch(self, work: Step) -> None:
         """Run work that begins with the first of `steps`, and so uses up a slot."""
@@ -85,6 +74,7 @@ class Program:
         self._slots_agree = True
 
     def graph(self, count: int) -> Step:
+        """Return the launch of all the steps for a batch of this size, which is captured on first use."""
         if count not in self._graphs:
             steps = list(self.steps(count).values())
 
@@ -96,14 +86,15 @@ class Program:
         return self._graphs[count]
 
     def captured(self, enqueue: Step) -> Step:
+        """Capture the work as a CUDA graph, if the network allows that."""
         return self._gpu.capture(enqueue) if self._executor.capturable else enqueue
 
     def steps(self, count: int) -> dict[str, Step]:
-        """Each stage's launches for a batch of this size. They hold no reference to this object."""
+        """Return each stage's launches for a batch of this size. They hold no reference to this object."""
         gpu, network, postprocess = self._gpu, self._network(self._executor.fixed_batch or count), self._postprocess
         fetch = (np.uint64(self._ring.ctypes.data), np.int32(SLOTS), np.int32(self._slot_size // 8))
         targets = np.uint64(self._device_slot.ptr), np.uint64(self._arguments.ptr)
-        inputs = [self._input(index, recipe) for index, recipe in enumerate(self._spec.recipes)]
+        inputs = [self._input(index, one) for index, one in enumerate(self._spec.inputs) if isinstance(one, Recipe)]
 
         def preprocess() -> None:
             gpu.launch("fetch_arguments", (1,), (64,), *fetch, *targets)
@@ -116,8 +107,8 @@ class Program:
             steps["postprocess"] = lambda: postprocess.enqueue(count)
         return steps
 
-    def read_outputs(self, count: int, on_gpu: bool = False) -> list[Tensors]:
-        """The network's own outputs, once the stream is done."""
+    def read_outputs(self, count: int, on_gpu: bool) -> list[Tensors]:
+        """Copy the network's outputs to new NumPy or CuPy arrays, and wait for the stream."""
         outputs = {}
         for name, (shape, dtype) in self._executor.outputs.items():
             if on_gpu:
@@ -127,7 +118,13 @@ class Program:
                 address = outputs[name].ctypes.data
             self._gpu.copy(address, self._pointers[name], outputs[name].nbytes)
         self._gpu.synchronize()
-        return [{name: tensor[image] for name, tensor in outputs.items()} for image in range(count)]
+        return [{name: tensor[row] for name, tensor in outputs.items()} for row in range(count)]
+
+    def _uploader(self, one: ModelInput, row: int, mapped: bool) -> Callable[[Any, int], SourceFields]:
+        if isinstance(one, Recipe):
+            taps = self._taps[one.input].ptr + row * FrameStager.taps_size(one)
+            return FrameStager(self._gpu, one, taps, SLOTS, mapped).put
+        return TensorStager(self._gpu, self._executor.inputs[one.input], self._pointers[one.input], row, SLOTS).put
 
     def _network(self, batch: int) -> Callable[[int], None]:
         if batch not in self._networks:
@@ -137,16 +134,16 @@ class Program:
             self._networks[batch] = enqueue
         return self._networks[batch]
 
-    def _source_offset(self, index: int, image: int) -> int:
-        return self._spec.batch * (records.JOB.size + index * records.SOURCE.size) + image * records.SOURCE.size
+    def _source_offset(self, index: int, row: int) -> int:
+        return self._spec.batch * (records.JOB.size + index * records.SOURCE.size) + row * records.SOURCE.size
 
-    def _input(self, index: int, recipe: Recipe) -> Any:
+    def _input(self, index: int, recipe: Recipe) -> np.void:
         gain, bias = zip(*(recipe.gain_and_bias * 3)[:3], strict=True)
         return records.record(
             records.INPUT,
             tensor=self._pointers[recipe.input],
             sources=self._arguments.ptr + self._source_offset(index, 0),
-            taps=self._taps[index].ptr,
+            taps=self._taps[recipe.input].ptr,
             width=recipe.width,
             height=recipe.height,
             color=records.COLORS.index(recipe.color),

@@ -1,4 +1,4 @@
-"""Making frames readable by the pre-processing kernel, with as few bytes moved as can be."""
+"""Bringing a sample's frames and tensors to the GPU, with as few bytes moved as can be."""
 
 import functools
 import math
@@ -10,12 +10,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.backends.cuda.device_arrays import DeviceArray
-from edgekit.backends.cuda.gpu import Gpu, import_cupy
+from edgekit.backends.cuda.gpu import DeviceArray, Gpu, import_cupy
 from edgekit.backends.cuda.records import FORMATS, TAP
 from edgekit.backends.executor import TensorType
 from edgekit.bundle import Recipe
-from edgekit.runtime.frames import Frame
+from edgekit.runtime.frames import Frame, on_a_gpu
 
 # OpenCV has no plain copy that runs on several cores, but its swap of red and blue does, at the speed of memory.
 _SWAPS = {
@@ -24,6 +23,7 @@ _SWAPS = {
     "bgrx": (cv2.COLOR_BGRA2RGBA, "rgbx"),
     "rgbx": (cv2.COLOR_BGRA2RGBA, "bgrx"),
 }
+_WEIGHT_ONE = 2048  # a weight of 1, in the fixed point of OpenCV's bilinear resize
 
 SourceFields = tuple[int, int, int, int, int]
 """Address, the strides of rows, pixels and channels, and format."""
@@ -33,15 +33,15 @@ _input_buffers: weakref.WeakValueDictionary[int, NDArray[np.uint8]] = weakref.We
 
 
 def new_input_buffer(gpu: Gpu, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Pinned memory for the application, which any Detector's kernels read in place."""
+    """Allocate pinned memory for the application, which any runner's kernels read in place."""
     memory = gpu.mapped(int(np.prod(shape)))
     memory.fill(0)
     _input_buffers[id(memory)] = memory
     return memory.reshape(shape)
 
 
-class Sampling(NamedTuple):
-    """A shrinking resize skips rows: 1080p into 640 reads a third of them. Only those are copied to the GPU."""
+class ResizePlan(NamedTuple):
+    """The pixels that a resize reads. From 1080p to 640 that is a third of the rows, and only those are uploaded."""
 
     taps: NDArray[np.void]  # columns, then rows, for the whole frame
     rows: NDArray[np.intp]  # the rows that are read
@@ -57,6 +57,7 @@ class Upload:
         self._memory: Any = None
 
     def put(self, pixels: NDArray[np.uint8] | DeviceArray) -> DeviceArray:
+        """Copy host pixels to the GPU. Pixels that are already there stay where they are."""
         if isinstance(pixels, DeviceArray):
             return pixels
         pixels = np.ascontiguousarray(pixels)
@@ -67,8 +68,8 @@ class Upload:
         return DeviceArray(self._memory, self._memory.ptr, pixels.shape, pixels.strides, pixels.dtype, self._gpu.stream)
 
 
-class Stage:
-    """Brings one input of one image of the batch to the GPU."""
+class FrameStager:
+    """Makes one image input of one sample of the batch readable by the preprocessing kernel."""
 
     def __init__(self, gpu: Gpu, recipe: Recipe, taps_address: int, slots: int, mapped: bool) -> None:
         self._gpu, self._recipe, self._taps_address, self._mapped = gpu, recipe, taps_address, mapped
@@ -78,12 +79,14 @@ class Stage:
 
     @staticmethod
     def taps_size(recipe: Recipe) -> int:
+        """Return the bytes that one image's interpolation taps take."""
         return (recipe.width + recipe.height) * TAP.itemsize
 
     def put(self, frame: Frame, slot: int) -> SourceFields:
+        """Upload the frame unless it can be read in place, and its taps if they have changed."""
         pixels = frame.pixels
         chroma_row = pixels.shape[0] // 3 * 2 if frame.format == "nv12" else 0
-        plan = sampling(self._recipe, frame.width, frame.height, frame.left, frame.top, chroma_row)
+        plan = plan_resize(self._recipe, frame.width, frame.height, frame.left, frame.top, chroma_row)
         taps, pixel_format = plan.taps, frame.format
         strides: Sequence[int]
         if type(pixels) is DeviceArray:
@@ -102,8 +105,8 @@ class Stage:
             self._taps = taps
         return address, strides[0], strides[1], strides[-1], FORMATS[pixel_format]
 
-    def _pack(self, frame: Frame, plan: Sampling, slot: int) -> tuple[NDArray[np.uint8], str]:
-        """The rows that are read, in pinned memory, and their pixel format."""
+    def _pack(self, frame: Frame, plan: ResizePlan, slot: int) -> tuple[NDArray[np.uint8], str]:
+        """Copy the rows that are read to pinned memory, and return them with their pixel format."""
         pixels = frame.pixels
         size = pixels.size // len(pixels) * len(plan.rows)
         if len(self._pinned[slot]) < size:
@@ -123,24 +126,21 @@ class Stage:
         return packed, frame.format
 
 
-_ONE = 2048
-
-
 @functools.lru_cache(maxsize=512)
-def sampling(recipe: Recipe, frame_width: int, frame_height: int, x: int, y: int, chroma_row: int) -> Sampling:
-    """For the part of a frame that starts at (x, y). `chroma_row` is where NV12's second plane starts, or else 0."""
+def plan_resize(recipe: Recipe, frame_width: int, frame_height: int, x: int, y: int, chroma_row: int) -> ResizePlan:
+    """Plan for the part of a frame that starts at (x, y). `chroma_row` is where NV12's second plane starts, or 0."""
     left, top, width, height = recipe.place(frame_width, frame_height)
     taps = np.zeros(recipe.width + recipe.height, TAP)
     column_taps, row_taps = slice(left, left + width), slice(recipe.width + top, recipe.width + top + height)
-    taps["at"][column_taps], taps["weight"][column_taps] = _blend(x, frame_width, width)
-    at, taps["weight"][row_taps] = _blend(y, frame_height, height)
+    taps["at"][column_taps], taps["weight"][column_taps] = _bilinear_taps(x, frame_width, width)
+    at, taps["weight"][row_taps] = _bilinear_taps(y, frame_height, height)
     chroma_at = chroma_row + at // 2 if chroma_row else at
     taps["at"][row_taps], taps["chroma_at"][row_taps] = at, chroma_at
 
     rows = np.union1d(at, chroma_at)
     packed = taps.copy()
     packed["at"][row_taps], packed["chroma_at"][row_taps] = rows.searchsorted(at), rows.searchsorted(chroma_at)
-    return Sampling(taps, rows, _even_runs(rows, 1) or _even_runs(rows, 2), packed)
+    return ResizePlan(taps, rows, _even_runs(rows, 1) or _even_runs(rows, 2), packed)
 
 
 def _even_runs(rows: NDArray[np.intp], count: int) -> tuple[slice, ...]:
@@ -150,32 +150,33 @@ def _even_runs(rows: NDArray[np.intp], count: int) -> tuple[slice, ...]:
     return tuple(slice(int(first), int(rows[-1]) + 1, int(steps[0])) for first in rows[:count])
 
 
-def _blend(start: int, source: int, target: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def _bilinear_taps(start: int, source: int, target: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     position = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
     first = np.floor(position)
     share = position - first
-    weights = np.rint(np.stack([1 - share, share], axis=1) * _ONE).astype(np.intp)
+    weights = np.rint(np.stack([1 - share, share], axis=1) * _WEIGHT_ONE).astype(np.intp)
     at = start + (first.astype(np.intp)[:, None] + (0, 1)).clip(0, source - 1)
     return np.where(weights > 0, at, at[:, ::-1]), weights
 
 
-class TensorStage:
-    """Copies one input of one sample of the batch."""
+class TensorStager:
+    """Copies one tensor input of one sample into its row of the network's input."""
 
-    def __init__(self, gpu: Gpu, tensor: TensorType, address: int, row: int) -> None:
+    def __init__(self, gpu: Gpu, tensor: TensorType, address: int, row: int, slots: int) -> None:
         self._gpu, self._dtype = gpu, tensor.dtype
         self._size = math.prod(tensor.shape) * tensor.dtype.itemsize
         self._address = address + row * self._size
-        self._dense: Any = None  # alive until the copy is over
+        self._dense: list[Any] = [None] * slots  # keeps each slot's source alive until its copy is over
 
-    def put(self, frame: Frame, slot: int) -> SourceFields:
-        if isinstance(frame.pixels, np.ndarray):
-            self._dense = np.ascontiguousarray(frame.pixels, self._dtype)
-            source = self._dense.ctypes.data
-        else:
+    def put(self, tensor: NDArray[Any], slot: int) -> SourceFields:
+        """Enqueue the copy of a NumPy or CuPy array. No kernel reads the fields that are returned."""
+        if on_a_gpu(tensor):
             cupy = import_cupy()
-            self._dense = cupy.ascontiguousarray(frame.pixels, self._dtype)
-            source = self._dense.data.ptr
+            self._dense[slot] = cupy.ascontiguousarray(tensor, self._dtype)
+            source = self._dense[slot].data.ptr
             self._gpu.wait_for(cupy.cuda.get_current_stream().ptr)
+        else:
+            self._dense[slot] = np.ascontiguousarray(tensor, self._dtype)
+            source = self._dense[slot].ctypes.data
         self._gpu.copy(self._address, source, self._size)
         return 0, 0, 0, 0, 0

@@ -44,11 +44,20 @@ class Maps(Mapping[str, NDArray[Any]]):
 
     @property
     def mask(self) -> NDArray[np.bool_]:
+        """Where the soft mask is above 0.5."""
         return self.soft_mask > MASK_THRESHOLD
 
     def targets(self, conf: float = MASK_THRESHOLD, max_det: int = 300) -> Detections:
-        """The mask's connected parts above `conf`, with their centroids. A part's confidence is its peak."""
-        return targets_in(self.soft_mask, fraction("conf", conf), positive_count("max_det", max_det), self.names)
+        """Return the mask's connected parts as detections with centroids, best first.
+
+        Args:
+            conf: The probability that a part's pixels exceed. A part's confidence is its peak.
+            max_det: The most parts to return. A result that was cut says `truncated`.
+
+        Raises:
+            InputError: An argument is out of range, or the model has not exactly one mask.
+        """
+        return _targets_in(self.soft_mask, fraction("conf", conf), positive_count("max_det", max_det), self.names)
 
     def _only(self, kind: str) -> NDArray[Any]:
         found = [one.output for one in self._maps if one.kind == kind]
@@ -61,22 +70,23 @@ class Maps(Mapping[str, NDArray[Any]]):
 
 
 def components(soft: NDArray[Any], conf: float = MASK_THRESHOLD) -> tuple[NDArray[Any], ...]:
-    """Of one plane: each pixel's part (0 is none), then the parts' OpenCV statistics and centroids.
+    """Label one plane's 8-connected parts above `conf`.
 
-    Pixels that touch at a corner are connected.
+    Return each pixel's part (0 is none), then the parts' OpenCV statistics and centroids.
     """
     _, labels, stats, centroids = cv2.connectedComponentsWithStats((soft > conf).view(np.uint8), connectivity=8)
     return labels, stats[1:], centroids[1:] + 0.5
 
 
 def peaks(labels: NDArray[Any], count: int, soft: NDArray[Any]) -> NDArray[np.float32]:
-    """The largest value inside each part."""
+    """Return the largest value inside each part."""
     found, inside = np.zeros(count, np.float32), labels > 0
     np.maximum.at(found, labels[inside] - 1, soft[inside])
     return found
 
 
-def targets_in(soft: NDArray[Any], conf: float, max_det: int, names: tuple[str, ...]) -> Detections:
+def _targets_in(soft: NDArray[Any], conf: float, max_det: int, names: tuple[str, ...]) -> Detections:
+    """Return the connected parts of every plane of a soft mask as detections."""
     height, width = soft.shape[-2:]
     parts = []
     for class_id, plane in enumerate(soft.reshape(-1, height, width)):

@@ -8,32 +8,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
-from edgekit.bundle import Map, ModelSpec, Recipe
-from edgekit.runtime.inference import Region
+from edgekit.bundle import Map, Recipe
 from edgekit.tasks.detection.decode import Floats, not_finite, sigmoid
 from edgekit.tasks.detection.masks import resampled
+from edgekit.tasks.task import Region
 
 
-def resize_maps(spec: ModelSpec, runs: Sequence[Tensors], regions: Sequence[Region]) -> list[NDArray[Any]]:
-    """An array for each map, from the outputs on regions that cover the frame."""
+def resize_maps(
+    maps: Sequence[Map], recipe: Recipe, runs: Sequence[Tensors], regions: Sequence[Region]
+) -> list[NDArray[Any]]:
+    """Return a frame-sized array for each map, from the outputs on regions that cover the frame, row by row."""
     width, height = regions[-1][0] + regions[-1][2], regions[-1][1] + regions[-1][3]
     arrays = []
-    for one in spec.maps:
+    for one in maps:
         tensors = [one.planes(outputs[one.output]) for outputs in runs]
         if not all(np.isfinite(tensor).all() for tensor in tensors):
             raise not_finite()
         shape, dtype = one.result(width, height)
         planes: Iterator[Floats]
         if len(runs) == 1:
-            planes = (_resized(plane, one, spec.recipes[0], width, height) for plane in tensors[0])
+            planes = (_resized(plane, one, recipe, width, height) for plane in tensors[0])
         else:
-            planes = _blended(tensors, one, spec.recipes[0], regions, (height, width))
-        arrays.append(_finished(one, planes, np.zeros(shape, dtype)))
+            planes = _blended(tensors, one, recipe, regions, (height, width))
+        arrays.append(_map_from_planes(one, planes, np.zeros(shape, dtype)))
     return arrays
 
 
-def _finished(one: Map, planes: Iterator[Floats], out: NDArray[Any]) -> NDArray[Any]:
-    """A plane at a time, so that memory does not grow with the number of classes."""
+def _map_from_planes(one: Map, planes: Iterator[Floats], out: NDArray[Any]) -> NDArray[Any]:
+    """Fill `out` a plane at a time, so that memory does not grow with the number of classes."""
     if one.kind == "classes":
         best = next(planes)
         for class_id, plane in enumerate(planes, 1):
@@ -52,7 +54,7 @@ def _finished(one: Map, planes: Iterator[Floats], out: NDArray[Any]) -> NDArray[
 def _blended(
     tensors: Sequence[Floats], one: Map, recipe: Recipe, regions: Sequence[Region], shape: tuple[int, int]
 ) -> Iterator[Floats]:
-    """A tile's weight falls linearly towards its edges, where the network sees least."""
+    """Yield each channel at the frame's size. A tile's weight falls linearly towards its edges, where it sees least."""
     sizes = {(width, height) for _, _, width, height in regions}
     weights = {(width, height): np.outer(_tent(height), _tent(width)) for width, height in sizes}
     total = np.zeros(shape, np.float32)
@@ -72,18 +74,18 @@ def _tent(length: int) -> Floats:
 
 
 def _resized(plane: Floats, one: Map, recipe: Recipe, width: int, height: int) -> Floats:
-    """The part of a plane that the frame filled. Cells that lie wholly in the padding are never read."""
+    """Resize the part of a plane that the frame filled. Cells that lie wholly in the padding are never read."""
     placed = recipe.place(width, height)
     width, height = width * one.enlargement, height * one.enlargement
-    columns, x = _places(placed.left, placed.width, one.width, recipe.width, width)
-    rows, y = _places(placed.top, placed.height, one.height, recipe.height, height)
+    columns, x = _sample_positions(placed.left, placed.width, one.width, recipe.width, width)
+    rows, y = _sample_positions(placed.top, placed.height, one.height, recipe.height, height)
     picture = plane[rows, columns].astype(np.float32)
     if picture.size * recipe.width * recipe.height == plane.size * placed.width * placed.height:
         return np.asarray(cv2.resize(picture, (width, height), interpolation=cv2.INTER_LINEAR), np.float32)
     return resampled(resampled(picture.T, x).T, y)  # the picture's edge cuts through cells
 
 
-def _places(start: int, length: int, cells: int, side: int, pixels: int) -> tuple[slice, NDArray[Any]]:
-    """The cells that the picture touches, and where among them each pixel's centre lies."""
+def _sample_positions(start: int, length: int, cells: int, side: int, pixels: int) -> tuple[slice, NDArray[Any]]:
+    """Return the cells that the picture touches, and where among them each pixel's centre lies."""
     first, end = start * cells // side, -(-(start + length) * cells // side)
     return slice(first, end), (start + (np.arange(pixels) + 0.5) * length / pixels) * cells / side - 0.5 - first

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,36 +12,40 @@ from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.executor import TensorType
 from edgekit.bundle import Head, ModelSpec, Recipe, Span
 from edgekit.errors import InputError
-from edgekit.runtime.frames import Frame
 from edgekit.tasks.detection.decode import not_finite, raw_threshold
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.extras import MaskLogits, Survivors, mask_logits, with_extras
-from edgekit.tasks.task import MAX_CANDIDATES, CallOptions
+from edgekit.tasks.task import MAX_CANDIDATES, CallOptions, FrameSize, GpuBuffers, letterbox_fields
 
 _DECODE_THREADS = 64
 _NMS_THREADS = 1024  # CHUNK in nms.cu
+_GATHER_THREADS = 128
+_MASK_BLOCKS, _OTHER_BLOCKS = 64, 8
+
+_Locate = Callable[[Span | None], tuple[int, ...]]
+"""Gives the fields of the kernels' `Span` struct: where some channels lie in device memory."""
 
 
-class Gathering:
-    """`size` bytes of each image's result, from `offset` on, are the gather kernel's."""
+class ExtrasGatherer:
+    """Gathers masks, keypoints or angles into `size` bytes of each image's result, from `offset` on."""
 
     def __init__(
         self,
         gpu: Gpu,
         spec: ModelSpec,
         outputs: Mapping[str, TensorType],
-        locate: Callable[[Span | None], tuple[int, ...]],
-        room: int,
+        locate: _Locate,
+        capacity: int,
         offset: int,
     ) -> None:
         head, recipe = spec.head, spec.recipes[0]
         assert head
         assert head.extras
-        self._gpu, self._spec, self._room, extras = gpu, spec, room, head.extras
+        self._gpu, self._spec, self._capacity, extras = gpu, spec, capacity, head.extras
         self._channels, self._nms_kernel = extras.channels, "suppress_turned" if head.oriented else "suppress_upright"
         _, rows, columns = outputs[extras.prototypes].shape if extras.prototypes else (0, 0, 0)
         self._grid = (columns, rows) if extras.prototypes else None
-        self.size = room * records.SURVIVOR.itemsize + (room + rows * columns) * extras.channels * 4
+        self.size = capacity * records.SURVIVOR.itemsize + (capacity + rows * columns) * extras.channels * 4
         levels = np.array(
             [
                 (locate(level.extra), before, level.cells, level.columns, *level.stride)
@@ -68,20 +71,20 @@ class Gathering:
             to_row=rows / recipe.height,
         )
 
-    def enqueue(self, count: int, nms_threads: int, suppression: np.void) -> None:
-        """NMS, and then the gathering."""
-        self._gpu.launch(self._nms_kernel, (count,), (nms_threads,), suppression, self._argument)
+    def enqueue(self, count: int, suppression: np.void) -> None:
+        """Launch NMS, and then the kernel that gathers the survivors' extra channels."""
+        self._gpu.launch(self._nms_kernel, (count,), (_NMS_THREADS,), suppression, self._argument)
         blocks = _MASK_BLOCKS if self._grid else _OTHER_BLOCKS
-        self._gpu.launch("gather_extras", (blocks, count), (_THREADS,), suppression, self._argument)
+        self._gpu.launch("gather_extras", (blocks, count), (_GATHER_THREADS,), suppression, self._argument)
 
-    def finish(self, found: Detections, memory: NDArray[np.uint8], frame_size: tuple[int, int]) -> Detections:
-        """The result keeps nothing of `memory`, which the next frame overwrites."""
-        count, split = len(found), self._room * records.SURVIVOR.itemsize
+    def add_extras(self, found: Detections, memory: NDArray[np.uint8], frame_size: FrameSize) -> Detections:
+        """Return `found` with its extras. It keeps no view of `memory`, which the next frame overwrites."""
+        count, split = len(found), self._capacity * records.SURVIVOR.itemsize
         rows, values = memory[:split].view(records.SURVIVOR)[:count], memory[split:].view(np.float32)
         channels = values[: count * self._channels].reshape(count, self._channels)
         masks = None
         if self._grid:
-            windows, logits = rows["window"], values[self._room * self._channels :]
+            windows, logits = rows["window"], values[self._capacity * self._channels :]
             shapes = (windows[:, 2:] - windows[:, :2])[:, ::-1].astype(np.int64)
             ends = shapes.prod(axis=1).cumsum().tolist()
             if ends and ends[-1] > len(logits):
@@ -93,67 +96,40 @@ class Gathering:
         return with_extras(found, survivors, self._spec, frame_size)
 
 
-class ResultMemory:
-    """Host memory that the NMS kernel writes one image's detections to."""
+class DetectionStage:
+    """Decodes a batch and runs NMS. It can hold every candidate that the head can give, so there is no hidden limit."""
 
-    def __init__(self, gpu: Gpu, room: int, gathering: Gathering | None = None) -> None:
-        size = _result_size(room)
-        self._memory = gpu.mapped(size + (gathering.size if gathering else 0))
-        self._gathering, self._gathered = gathering, self._memory[size:]
-        self.address: int = self._memory.ctypes.data
-        boxes, classes, scores = np.split(self._memory[records.RESULT.size : size], [room * 16, room * 24])
-        self._xyxy = boxes.view(np.float32).reshape(-1, 4)
-        self._class_id, self._confidence = classes.view(np.int64), scores.view(np.float32)
-
-    def read(self, names: tuple[str, ...], frame: Frame) -> Detections:
-        count, truncated, invalid = records.RESULT.unpack_from(self._memory.data)
-        if invalid:
-            raise not_finite()
-        xyxy, confidence, class_id = self._xyxy[:count], self._confidence[:count], self._class_id[:count]
-        found = Detections(xyxy.copy(), confidence.copy(), class_id.copy(), names, bool(truncated))
-        return self._gathering.finish(found, self._gathered, (frame.width, frame.height)) if self._gathering else found
-
-
-class Postprocess:
-    """There is room for every candidate that the head can give, so no scene meets a hidden limit."""
-
-    def __init__(
-        self,
-        gpu: Gpu,
-        spec: ModelSpec,
-        options: CallOptions,
-        outputs: Mapping[str, TensorType],
-        pointers: Mapping[str, int],
-        jobs_address: int,
-    ) -> None:
+    def __init__(self, gpu: Gpu, spec: ModelSpec, buffers: GpuBuffers, options: CallOptions) -> None:
         assert spec.head
-        self._gpu, self._head = gpu, spec.head
+        self._gpu, self._head, self.names = gpu, spec.head, spec.names
         head, options = spec.head, options.for_head(spec.head)
         if head.cells * head.classes >= 2**31:
             raise InputError(f"{head.cells} cells of {head.classes} classes are over the limit of 2^31 scores.")
-        capacity = head.cells * (head.classes if options.multi_label else 1)
-        self.room = min(max(options.max_det, MAX_CANDIDATES), capacity)
-        locate = functools.partial(_locate, outputs, pointers)
+        key_capacity = head.cells * (head.classes if options.multi_label else 1)
+        self.capacity = min(max(options.max_det, MAX_CANDIDATES), key_capacity)
+        locate = functools.partial(_locate, buffers)
         levels = _level_blocks(head, locate)
-        self.gathering: Gathering | None = None
+        self.gatherer: ExtrasGatherer | None = None
         self._blocks = len(levels)
         sizes = {
             "levels": levels.nbytes,
             "wanted_classes": head.classes,
             "boxes": spec.batch * head.cells * 16,
-            "keys": spec.batch * capacity * 8,
-            "kept_boxes": spec.batch * self.room * (20 if head.oriented else 16),
-            "kept_classes": spec.batch * self.room * 4,
+            "keys": spec.batch * key_capacity * 8,
+            "kept_boxes": spec.batch * self.capacity * (20 if head.oriented else 16),
+            "kept_classes": spec.batch * self.capacity * 4,
         }
         if head.extras:
-            self.gathering = Gathering(gpu, spec, outputs, locate, self.room, _result_size(self.room))
-            sizes["kept_places"] = spec.batch * self.room * 4
+            self.gatherer = ExtrasGatherer(
+                gpu, spec, buffers.outputs, locate, self.capacity, _result_size(self.capacity)
+            )
+            sizes["kept_places"] = spec.batch * self.capacity * 4
         self._memory = {name: gpu.memory(size) for name, size in sizes.items()}
         gpu.copy(self._memory["levels"].ptr, levels.ctypes.data, levels.nbytes)
-        self._job_fields = functools.lru_cache(64)(functools.partial(_job_fields, head, spec.recipes[0], self.room))
+        self._job_fields = functools.lru_cache(64)(functools.partial(_job_fields, head, spec.recipes[0], self.capacity))
         self._wanted: tuple[int, ...] | None = None
         shared = {"kept_places": 0} | {name: memory.ptr for name, memory in self._memory.items()}
-        shared |= {"jobs": jobs_address, "cells": head.cells, "key_capacity": capacity, "classes": head.classes}
+        shared |= {"jobs": buffers.jobs, "cells": head.cells, "key_capacity": key_capacity, "classes": head.classes}
         self._decode = records.record(
             records.HEAD,
             **shared,
@@ -168,52 +144,84 @@ class Postprocess:
         self._suppress = records.record(
             records.SUPPRESSION,
             **shared,
-            room=self.room,
+            room=self.capacity,
             top_score=math.inf if head.activation == "none" else 1,
         )
 
-    def job(self, frame: Frame, options: CallOptions, result: ResultMemory) -> tuple[Any, ...]:
-        """The fields of one image's Job."""
+    def new_buffer(self) -> "DetectionBuffer":
+        """Allocate the memory for one image's detections."""
+        return DetectionBuffer(self._gpu, self)
+
+    def prepare(self, frame_size: FrameSize, options: CallOptions) -> tuple[float, ...]:
+        """Upload the class filter if it has changed, and return the `Job` fields that follow the result's address."""
         if options.classes is not None and options.classes != self._wanted:
             wanted = np.isin(np.arange(self._head.classes), options.classes)
             self._wanted = None
             self._gpu.copy(self._memory["wanted_classes"].ptr, wanted.ctypes.data, wanted.nbytes)
             self._wanted = options.classes
-        return result.address, *self._job_fields(frame.width, frame.height, options)
+        return self._job_fields(frame_size, options)
 
     def enqueue(self, count: int) -> None:
+        """Launch the kernels for `count` images."""
         self._gpu.launch("decode", (self._blocks, count), (_DECODE_THREADS,), self._decode)
-        if self.gathering:
-            self.gathering.enqueue(count, _NMS_THREADS, self._suppress)
+        if self.gatherer:
+            self.gatherer.enqueue(count, self._suppress)
         else:
             self._gpu.launch("suppress", (count,), (_NMS_THREADS,), self._suppress)
 
 
-def _result_size(room: int) -> int:
-    return records.RESULT.size + room * (16 + 8 + 4)
+class DetectionBuffer:
+    """Host memory that the NMS kernel writes one image's detections to."""
+
+    def __init__(self, gpu: Gpu, stage: DetectionStage) -> None:
+        capacity, size = stage.capacity, _result_size(stage.capacity)
+        self._memory = gpu.mapped(size + (stage.gatherer.size if stage.gatherer else 0))
+        self._stage, self._extras = stage, self._memory[size:]
+        self._address: int = self._memory.ctypes.data
+        boxes, classes, scores = np.split(self._memory[records.RESULT.size : size], [capacity * 16, capacity * 24])
+        self._xyxy = boxes.view(np.float32).reshape(-1, 4)
+        self._class_id, self._confidence = classes.view(np.int64), scores.view(np.float32)
+
+    def prepare(self, frame_size: FrameSize, options: CallOptions | None) -> tuple[float, ...]:
+        """Return the `Job` fields. The kernels are in the graph, so they run even if nobody reads their result."""
+        return self._address, *self._stage.prepare(frame_size, options or CallOptions())
+
+    def read(self, frame_size: FrameSize) -> Detections:
+        """Return a copy of the detections."""
+        count, truncated, invalid = records.RESULT.unpack_from(self._memory.data)
+        if invalid:
+            raise not_finite()
+        xyxy, confidence, class_id = self._xyxy[:count], self._confidence[:count], self._class_id[:count]
+        found = Detections(xyxy.copy(), confidence.copy(), class_id.copy(), self._stage.names, bool(truncated))
+        return self._stage.gatherer.add_extras(found, self._extras, frame_size) if self._stage.gatherer else found
+
+
+def _result_size(capacity: int) -> int:
+    return records.RESULT.size + capacity * (16 + 8 + 4)
 
 
 def _job_fields(
-    head: Head, recipe: Recipe, room: int, frame_width: int, frame_height: int, options: CallOptions
+    head: Head, recipe: Recipe, capacity: int, frame_size: FrameSize, options: CallOptions
 ) -> tuple[float, ...]:
     options = options.for_head(head)
-    left, top, width, height = recipe.place(frame_width, frame_height)
-    back = left, top, frame_width / width, frame_height / height, frame_width, frame_height
     thresholds = abs(options.conf), raw_threshold(head, options.conf), -1 if options.iou is None else options.iou
-    return *back, *thresholds, min(options.max_det, room), options.classes is not None
+    limits = min(options.max_det, capacity), options.classes is not None
+    return *letterbox_fields(recipe, frame_size), *thresholds, *limits
 
 
-def _locate(outputs: Mapping[str, TensorType], pointers: Mapping[str, int], span: Span | None) -> tuple[int, ...]:
+def _locate(buffers: GpuBuffers, span: Span | None) -> tuple[int, ...]:
     if span is None:
         return 0, 0, 0, 0, 0
-    shape, dtype = outputs[span.output]
+    shape, dtype = buffers.outputs[span.output]
     channels, cells = span.table_shape(shape)
     cell_stride, channel_stride = (channels, 1) if span.channels_last else (1, cells)
     start = (span.cell * cell_stride + span.channel * channel_stride) * dtype.itemsize
-    return pointers[span.output] + start, channels * cells, cell_stride, channel_stride, records.is_half(dtype)
+    address = buffers.pointers[span.output] + start
+    return address, channels * cells, cell_stride, channel_stride, records.is_half(dtype)
 
 
-def _level_blocks(head: Head, locate: Callable[[Span | None], tuple[int, ...]]) -> Any:
+def _level_blocks(head: Head, locate: _Locate) -> NDArray[np.void]:
+    """Return a `Level` struct for each thread block of the decode kernel."""
     blocks, before = [], 0
     for level in head.levels:
         spans = locate(level.box), locate(level.scores), locate(level.objectness)
@@ -221,7 +229,3 @@ def _level_blocks(head: Head, locate: Callable[[Span | None], tuple[int, ...]]) 
             blocks.append((*spans, first, level.cells, level.columns, before, *level.stride, *level.anchor))
         before += level.cells
     return np.array(blocks, records.LEVEL)
-
-
-_THREADS = 128
-_MASK_BLOCKS, _OTHER_BLOCKS = 64, 8

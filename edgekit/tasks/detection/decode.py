@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Head, Level, Span
-from edgekit.errors import InferenceError
+from edgekit.errors import InferenceError, option
 from edgekit.tasks.task import CallOptions
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
-Chosen = Sequence[tuple[Level, Indices]]  # some cells of some levels
+_LevelCells = Sequence[tuple[Level, Indices]]  # some cells of some levels
 
 THRESHOLD_INPUT = "edgekit.threshold"
 """A CPU graph's optional input. Given `raw_threshold`, the graph computes only the boxes that will be read."""
@@ -24,7 +24,7 @@ _LOGIT_SLACK = 0.01  # so that rounding never drops a logit whose score passes
 
 
 class Candidates(NamedTuple):
-    """In the order of cell, then class, which breaks ties between equal scores."""
+    """Boxes before NMS. They are ordered by cell and then by class, which breaks ties between equal scores."""
 
     xyxy: Floats  # network pixels
     confidence: Floats
@@ -32,14 +32,15 @@ class Candidates(NamedTuple):
 
 
 def not_finite() -> InferenceError:
+    """Return the error for outputs that hold NaN or infinite values."""
     return InferenceError(
         "The network gave NaN or infinite values, so its result cannot be trusted."
-        " Convert again with --calib frames like this one, or with --precision fp32."
+        f" Convert again with {option('calib')} frames like this one, or with {option('precision', 'fp32')}."
     )
 
 
 def raw_threshold(head: Head, conf: float) -> float:
-    """No class or objectness channel at or below this value can give a score above `conf`."""
+    """Return the raw value at or below which no class or objectness channel can give a score above `conf`."""
     if head.activation == "none":
         return conf
     if head.activation == "softmax" or conf <= 0:
@@ -48,18 +49,18 @@ def raw_threshold(head: Head, conf: float) -> float:
 
 
 def decode(outputs: Tensors, head: Head, options: CallOptions) -> Candidates:
-    """`outputs` belong to one image and have no batch axis."""
+    """Return the candidates in one image's outputs, which have no batch axis."""
     return _decode(outputs, head, options)[0]
 
 
 def decode_with_cells(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, Indices]:
-    """Also each candidate's cell, counted through all levels."""
+    """Return what `decode` does, and each candidate's cell, counted through all levels."""
     candidates, reached, rows = _decode(outputs, head, options)
     before = dict(zip(map(id, head.levels), head.cells_before, strict=True))
     return candidates, np.concatenate([rows[:0], *(cells + before[id(level)] for level, cells in reached)])[rows]
 
 
-def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, Chosen, Indices]:
+def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, _LevelCells, Indices]:
     threshold = np.float32(raw_threshold(head, options.conf))
     reached = []
     for level in head.levels:
@@ -81,7 +82,7 @@ def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candida
 
 
 def pick(scores: Floats, options: CallOptions) -> tuple[Indices, Indices, Floats]:
-    """The row, class and score of each candidate in a table of boxes by classes."""
+    """Return the row, class and score of each candidate in a table of boxes by classes."""
     if not np.isfinite(scores).all():
         raise not_finite()
     conf = np.float32(options.conf)
@@ -98,17 +99,17 @@ def pick(scores: Floats, options: CallOptions) -> tuple[Indices, Indices, Floats
 
 
 def level_scores(outputs: Tensors, head: Head, level: Level, cells: Indices) -> Floats:
-    """The scores of these cells, as cells by classes."""
+    """Return the scores of these cells, as cells by classes."""
     return _scores(outputs, head, [(level, cells)])
 
 
 def level_boxes(outputs: Tensors, head: Head, level: Level, cells: Indices) -> Floats:
-    """The corners of these cells' boxes, in network pixels."""
+    """Return the corners of these cells' boxes, in network pixels."""
     return _boxes(outputs, head, [(level, cells)])
 
 
 def extra_channels(outputs: Tensors, head: Head, cells: Indices) -> Floats:
-    """The raw extra channels of these cells, which are counted through all levels."""
+    """Return the raw extra channels of these cells, which are counted through all levels."""
     assert head.extras
     channels = np.empty((len(cells), head.extras.channels), np.float32)
     for level, rows, own in _by_level(head, cells):
@@ -118,7 +119,7 @@ def extra_channels(outputs: Tensors, head: Head, cells: Indices) -> Floats:
 
 
 def cell_places(head: Head, cells: Indices) -> tuple[Floats, Floats]:
-    """The column and row, and the strides, of these cells, which are counted through all levels."""
+    """Return the grid positions and the strides of these cells, which are counted through all levels."""
     places = np.empty((len(cells), 3, 2), np.float32)
     for level, rows, own in _by_level(head, cells):
         places[rows] = _places(level.columns, level.rows, *level.stride, *level.anchor)[own]
@@ -131,7 +132,7 @@ def _by_level(head: Head, cells: Indices) -> Iterator[tuple[Level, Indices, Indi
             yield level, rows, cells[rows] - before
 
 
-def _scores(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
+def _scores(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
     raw = _joined([_rows(outputs, level.scores, level, head.score_channels, cells) for level, cells in chosen])
     if head.activation == "softmax":
         first = -head.score_channels.start
@@ -146,9 +147,9 @@ def _scores(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
     return scores
 
 
-def _boxes(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
+def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
     raw = _joined([_rows(outputs, level.box, level, range(4 * head.bins), cells) for level, cells in chosen])
-    if head.bins > 1:
+    if head.bins > 1:  # DFL: each side is the mean of a distribution over bins
         raw = (_softmax(raw.reshape(-1, 4, head.bins)) * np.arange(head.bins, dtype=np.float32)).sum(axis=2)
     first, second = raw[:, :2], raw[:, 2:]
     places = [_places(level.columns, level.rows, *level.stride, *level.anchor)[cells] for level, cells in chosen]
@@ -170,7 +171,7 @@ def _boxes(outputs: Tensors, head: Head, chosen: Chosen) -> Floats:
 
 @functools.lru_cache(maxsize=64)
 def _places(columns: int, rows: int, *stride_and_anchor: float) -> Floats:
-    """For each cell of a level, three pairs of x and y: its place in the grid, its stride and its anchor."""
+    """Return three pairs of x and y for each cell of a level: its grid position, its stride and its anchor."""
     places = np.empty((columns * rows, 6), np.float32)
     places[:, 1], places[:, 0] = np.divmod(np.arange(columns * rows), columns)
     places[:, 2:] = stride_and_anchor
@@ -182,12 +183,12 @@ def _joined(parts: Sequence[NDArray[Any]]) -> Floats:
 
 
 def table_of(tensor: NDArray[Any], span: Span) -> NDArray[Any]:
-    """A view of one image's tensor as channels by cells."""
+    """View one image's tensor as channels by cells."""
     return tensor.reshape(-1, tensor.shape[-1]).T if span.channels_last else tensor.reshape(len(tensor), -1)
 
 
 def channels_of(outputs: Tensors, span: Span, level: Level, channels: range) -> NDArray[Any]:
-    """A view of some of a span's channels, as channels by cells."""
+    """View some of a span's channels, as channels by cells."""
     table = table_of(outputs[span.output], span)
     return table[span.channel + channels.start : span.channel + channels.stop, span.cell : span.cell + level.cells]
 
@@ -197,6 +198,7 @@ def _rows(outputs: Tensors, span: Span, level: Level, channels: range, cells: In
 
 
 def sigmoid(logits: Floats) -> Floats:
+    """Turn logits into probabilities."""
     return 1 / (1 + np.exp(-logits))
 
 

@@ -1,17 +1,56 @@
 """What a detector returns."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.arguments import selected_rows
 from edgekit.errors import InputError
-from edgekit.tasks.detection.indexing import LabelList, selected_rows
 from edgekit.tasks.detection.masks import Masks
 
 _COLUMNS = ("xyxy", "confidence", "class_id", "keypoints", "xyxyxyxy", "compact_mask", "centroid")
+
+
+class LabelList(list[str]):
+    """A list of class names. Compared with one name it gives a truth value for each, as an array does."""
+
+    __slots__ = ()
+    __hash__ = None
+
+    def __init__(self, labels: Iterable[str] = ()) -> None:
+        super().__init__(labels)
+        if representer := getattr(sys.modules.get("yaml"), "representer", None):
+            _dump_as_list(representer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a plain list, which a program without edgekit can load."""
+        return list, (list(self),)
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([label == other for label in self], bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other) if isinstance(other, str) else super().__ne__(other)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer) and not isinstance(index, bool):
+            return super().__getitem__(index)
+        labels = LabelList(map(super().__getitem__, selected_rows(len(self), index).tolist()))
+        return labels[0] if getattr(index, "ndim", None) == 0 else labels
+
+
+@cache
+def _dump_as_list(representer: Any) -> None:
+    """Have PyYAML write a LabelList as a list. By default `safe_dump` would refuse it, and `dump` would tag it."""
+    for kind in (representer.SafeRepresenter, representer.Representer):
+        kind.add_multi_representer(LabelList, kind.represent_list)
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +70,7 @@ class Detections:
 
     @property
     def mask(self) -> NDArray[np.bool_] | None:
-        """(N, H, W), made when it is first read."""
+        """The (N, H, W) instance masks, which are made when they are first read."""
         return None if self.compact_mask is None else self.compact_mask.array
 
     def __len__(self) -> int:
@@ -43,7 +82,7 @@ class Detections:
 
     @staticmethod
     def concatenate(parts: Sequence["Detections"]) -> "Detections":
-        """The rows of one or more results of one model, in the order given."""
+        """Join the rows of one or more results, in order. Results of different kinds of model raise InputError."""
         joined: dict[str, Any] = {}
         for name in _COLUMNS:
             if columns := [column for part in parts if (column := getattr(part, name)) is not None]:
@@ -53,7 +92,7 @@ class Detections:
         return replace(parts[0], truncated=any(part.truncated for part in parts), **joined)
 
     def shifted(self, x: int, y: int) -> "Detections":
-        """The same, in a larger frame in which this one's corner lies at (x, y)."""
+        """Return a copy for a larger frame, in which this frame's corner lies at (x, y)."""
         return replace(
             self,
             xyxy=self.xyxy + np.array((x, y, x, y), np.float32),

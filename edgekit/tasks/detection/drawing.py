@@ -22,16 +22,23 @@ _LIMBS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11
 
 
 def draw(frame: NDArray[np.uint8], found: Detections) -> NDArray[Any]:
-    """A BGR copy of a BGR or grey frame, with each box, its class and confidence, and its mask or keypoints."""
+    """Draw each box with its class and confidence, and its mask or keypoints, on a BGR copy of a frame.
+
+    Args:
+        frame: A BGR or grey image.
+        found: The detections, in that frame's pixels.
+
+    Raises:
+        InputError: The masks are for a frame of another size.
+    """
     picture = cv2.cvtColor(frame, cv2.COLOR_GRAY2BGR) if frame.ndim == 2 else frame[..., :3].copy()
     line = max(1, round(max(picture.shape[:2]) / 600))
     scale, stroke = 0.15 + 0.25 * line, max(1, line // 2)
     if found.compact_mask is not None:
         _tint(picture, found.compact_mask, found.class_id.tolist())
     rows = zip(found.xyxy.round().astype(int).tolist(), found.confidence, found.class_id.tolist(), strict=True)
-    for row, ((left, top, right, bottom), confidence, class_id) in reversed(
-        list(enumerate(rows))
-    ):  # the best end up on top
+    # The best are drawn last, so that they end up on top.
+    for row, ((left, top, right, bottom), confidence, class_id) in reversed(list(enumerate(rows))):
         color, text = _color(class_id), f"{_caption(found.names, class_id)} {confidence:.2f}"
         if found.xyxyxyxy is None:
             cv2.rectangle(picture, (left, top), (right, bottom), color, line)
@@ -74,7 +81,7 @@ def _draw_points(picture: NDArray[Any], keypoints: NDArray[Any], color: tuple[in
 
 
 def _caption(names: tuple[str, ...], class_id: int) -> str:
-    """OpenCV 4 draws only ASCII, so a class with another name is shown by its id."""
+    """Return the name to show for a class. OpenCV 4 draws only ASCII, so any other name is shown as an id."""
     name = names[class_id] if class_id < len(names) else ""
     return name if name and name.isascii() and name.isprintable() else f"#{class_id}"
 

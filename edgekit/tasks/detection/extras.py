@@ -27,13 +27,16 @@ class MaskLogits(NamedTuple):
 
 
 class Survivors(NamedTuple):
+    """The candidates that NMS kept, with their raw extra channels."""
+
     cells: Indices  # counted through all levels
-    xyxy: Floats  # in network pixels, unclipped and not yet turned
+    xyxy: Floats  # in network pixels, unclipped and not yet rotated
     channels: Floats
     masks: MaskLogits | None = None
 
 
 def gather(outputs: Tensors, spec: ModelSpec, cells: Indices, xyxy: Floats) -> Survivors:
+    """Read the extra channels of these cells and, if the head has masks, compute their logits."""
     head, recipe = spec.head, spec.recipes[0]
     assert head
     channels = extra_channels(outputs, head, cells)
@@ -48,6 +51,7 @@ def gather(outputs: Tensors, spec: ModelSpec, cells: Indices, xyxy: Floats) -> S
 
 
 def mask_logits(prototypes: NDArray[Any], channels: Floats, windows: NDArray[Any]) -> MaskLogits:
+    """Combine the prototypes by each survivor's coefficients, inside its window."""
     logits = [
         np.einsum("c,cyx->yx", weights, prototypes[:, top:bottom, left:right], dtype=np.float32)
         for weights, (left, top, right, bottom) in zip(channels, windows.tolist(), strict=True)
@@ -56,7 +60,7 @@ def mask_logits(prototypes: NDArray[Any], channels: Floats, windows: NDArray[Any
 
 
 def keypoints_of(head: Head, survivors: Survivors) -> Floats:
-    """(N, K, 3): x and y in network pixels, and how likely the point is to be visible."""
+    """Return (N, K, 3) keypoints: x and y in network pixels, and how likely the point is to be visible."""
     extras = _extras(head)
     raw = survivors.channels.reshape(-1, extras.channels // extras.point_channels, extras.point_channels)
     grid, stride = cell_places(head, survivors.cells)
@@ -70,6 +74,7 @@ def keypoints_of(head: Head, survivors: Survivors) -> Floats:
 
 @np.errstate(over="ignore")
 def angles_of(head: Head, survivors: Survivors) -> Floats:
+    """Return the oriented boxes' angles, in radians."""
     extras, raw = _extras(head), survivors.channels[:, 0]
     if not np.isfinite(raw).all():
         raise not_finite()
@@ -77,7 +82,7 @@ def angles_of(head: Head, survivors: Survivors) -> Floats:
 
 
 def corners_of(head: Head, survivors: Survivors) -> Floats:
-    """(N, 4, 2), in network pixels."""
+    """Return the oriented boxes' (N, 4, 2) corners, in network pixels."""
     grid, stride = cell_places(head, survivors.cells)
     return rotated_corners(survivors.xyxy, (grid + head.cell_offset) * stride, angles_of(head, survivors))
 
@@ -85,7 +90,7 @@ def corners_of(head: Head, survivors: Survivors) -> Floats:
 def with_extras(
     found: Detections, survivors: Survivors, spec: ModelSpec, frame_size: tuple[int, int] | None
 ) -> Detections:
-    """`found` is in the pixels of a frame of this width and height or, with none, in the network's."""
+    """Add masks, keypoints or oriented boxes to `found`, which is in a frame's pixels or else in the network's."""
     head, recipe = spec.head, spec.recipes[0]
     assert head
     logits = survivors.masks.logits if survivors.masks else ()

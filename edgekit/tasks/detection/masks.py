@@ -9,13 +9,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.tasks.detection.indexing import selected_rows
+from edgekit.arguments import selected_rows
 
 Bools = NDArray[np.bool_]
 
 
 class Patch(NamedTuple):
-    """A mask is where these logits, enlarged bilinearly, are positive inside the box. All is in the frame's pixels."""
+    """Part of a mask: where these logits, enlarged bilinearly, are positive inside the box. Units are frame pixels."""
 
     logits: NDArray[Any]
     corner: Sequence[float]  # x and y of the first logit's outer corner
@@ -23,12 +23,13 @@ class Patch(NamedTuple):
     box: Sequence[int]  # left, top, right, bottom
 
     def shifted(self, x: int, y: int) -> "Patch":
+        """Return the patch moved by (x, y)."""
         left, top, right, bottom = self.box
         corner = self.corner[0] + x, self.corner[1] + y
         return Patch(self.logits, corner, self.step, (left + x, top + y, right + x, bottom + y))
 
     def add_to(self, pixels: Bools, left: int, top: int) -> None:
-        """`pixels` are the part of the frame that starts at (left, top)."""
+        """Set the mask's pixels in `pixels`, which is the part of the frame that starts at (left, top)."""
         x = np.arange(max(self.box[0], left), min(self.box[2], left + pixels.shape[1]))
         y = np.arange(max(self.box[1], top), min(self.box[3], top + pixels.shape[0]))
         if len(x) and len(y):
@@ -47,7 +48,7 @@ class Masks:
 
     @classmethod
     def of(cls, masks: Bools) -> "Masks":
-        """From an (N, H, W) array."""
+        """Make masks from an (N, H, W) array."""
         patches = []
         for mask in masks:
             x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
@@ -57,7 +58,7 @@ class Masks:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Masks"]) -> "Masks":
-        """In a frame that holds all of theirs."""
+        """Join masks, in a frame that holds all of their frames."""
         patches = [one for part in parts for one in part.patches]
         return cls(patches, max(part.width for part in parts), max(part.height for part in parts))
 
@@ -68,22 +69,23 @@ class Masks:
         return Masks([self.patches[row] for row in selected_rows(len(self), index)], self.width, self.height)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the pixels that `array` has kept."""
+        """Pickle without the pixels that `array` has cached."""
         return Masks, (self.patches, self.width, self.height)
 
     def shifted(self, x: int, y: int) -> "Masks":
+        """Return the masks moved by (x, y), in a frame that is larger by as much."""
         patches = [[patch.shifted(x, y) for patch in one] for one in self.patches]
         return Masks(patches, max(self.width + x, 0), max(self.height + y, 0))
 
     def united(self, groups: Iterable[Iterable[int]]) -> "Masks":
-        """One mask for each group of rows."""
+        """Return the union of the masks in each group of rows."""
         return Masks(
             [[patch for row in rows for patch in self.patches[row]] for rows in groups], self.width, self.height
         )
 
     @cached_property
     def array(self) -> Bools:
-        """(N, H, W)."""
+        """All the masks as one (N, H, W) array."""
         masks = np.zeros((len(self), self.height, self.width), bool)
         for mask, patches in zip(masks, self.patches, strict=True):
             for patch in patches:
@@ -91,13 +93,13 @@ class Masks:
         return masks
 
     def bounds(self, row: int) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom of a part of the frame that holds all of one mask."""
+        """Return the left, top, right and bottom of a part of the frame that holds all of one mask."""
         boxes = np.array([patch.box for patch in self.patches[row]]).clip(0, (self.width, self.height) * 2)
         left, top = boxes[:, :2].min(axis=0).tolist()
         return left, top, max(left, int(boxes[:, 2].max())), max(top, int(boxes[:, 3].max()))
 
     def crop(self, row: int, bounds: Sequence[int] | None = None) -> Bools:
-        """One mask's pixels inside these bounds, or inside its own."""
+        """Return one mask's pixels inside these bounds, or inside its own."""
         left, top, right, bottom = bounds or self.bounds(row)
         pixels = np.zeros((max(bottom - top, 0), max(right - left, 0)), bool)
         for patch in self.patches[row]:
@@ -105,7 +107,7 @@ class Masks:
         return pixels
 
     def run_lengths(self, row: int) -> dict[str, list[int]]:
-        """One mask in COCO's uncompressed form: runs down the frame's columns, the first of them outside the mask."""
+        """Encode one mask as COCO's uncompressed RLE: runs down the columns, the first of them outside the mask."""
         left, top, _, _ = self.bounds(row)
         columns = np.pad(self.crop(row).T, ((0, 0), (1, 1)))
         x, y = np.nonzero(columns[:, 1:] != columns[:, :-1])
@@ -116,7 +118,7 @@ class Masks:
 
 
 def resampled(rows: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
-    """Linearly between rows, and the nearest row beyond the ends."""
+    """Interpolate linearly between rows, at fractional row numbers. Beyond the ends, take the nearest row."""
     rows, places = np.ascontiguousarray(rows, np.float32), places.clip(0, len(rows) - 1)
     before = places.astype(np.intp)
     result = np.diff(rows, axis=0, append=rows[-1:]).take(before, axis=0)

@@ -15,13 +15,13 @@ _LEAST_OVERLAP = 1e-5  # what rounding leaves of oriented boxes that are apart
 
 
 def iou(first: Floats, second: Floats) -> Floats:
-    """Intersection over union of boxes whose leading axes broadcast."""
+    """Return the intersection over union of boxes whose leading axes broadcast."""
     shared, union = _shared_and_union(first, second)
     return np.divide(shared, np.maximum(union, np.float32(1e-12)))
 
 
 def suppress(candidates: Candidates, threshold: float | None, limit: int, corners: Floats | None = None) -> Indices:
-    """The best `limit` survivors, best first. With `corners`, the boxes are oriented."""
+    """Run NMS, and return the rows of the best `limit` survivors, best first. With `corners`, boxes are oriented."""
     order = (-candidates.confidence).argsort(kind="stable")
     if threshold is None or len(order) < 2:
         return order[:limit]
@@ -31,8 +31,10 @@ def suppress(candidates: Candidates, threshold: float | None, limit: int, corner
 
 
 class _Suppression:
-    """Two boxes can pass the threshold only if their cores meet: each box less half that share on every side.
+    """NMS for upright boxes.
 
+    A box's core is the box shrunk on every side by half the threshold, as a share of its size. Two boxes can overlap
+    by more than the threshold only if their cores meet.
     With the class as a third axis and the far ends negated, the cores of a and b meet if `starts[a] <= ends[b]` in
     all six rows. That one comparison leaves few pairs whose overlap must be worked out.
     """
@@ -46,7 +48,7 @@ class _Suppression:
         self._ends = -np.concatenate([self._starts[3:], self._starts[:3]])
 
     def best_survivors(self, order: Indices, limit: int) -> Indices:
-        """The better half is settled first. The other is looked at only if that left too few."""
+        """Run NMS on the better half of `order`, and on the other half only if that left too few."""
         if len(order) <= _BLOCK:
             return order[_survivors(len(order), *self._overlaps(order, order))][:limit]
         half = len(order) // 2
@@ -57,7 +59,7 @@ class _Suppression:
         return np.concatenate([kept, self.best_survivors(rest, limit - len(kept))])
 
     def _clear_of(self, kept: Indices, others: Indices) -> NDArray[np.bool_]:
-        """Which of `others` no kept box suppresses. Each block of neighbours meets only the kept boxes near it."""
+        """Tell which of `others` no kept box suppresses. Each block of neighbours meets only the kept boxes near it."""
         starts, ends = self._starts.take(kept, axis=1), self._ends.take(others, axis=1)
         clear = np.ones(len(others), bool)
         for block in _neighbours(ends[0], ends[1]):
@@ -66,7 +68,7 @@ class _Suppression:
         return clear
 
     def _overlaps(self, first: Indices, second: Indices) -> tuple[Indices, Indices]:
-        """Positions in `first` and `second` of the pairs of one class that overlap by more than the threshold."""
+        """Return the positions in `first` and `second` of the pairs of one class that overlap above the threshold."""
         meet = (self._starts.take(first, axis=1)[:, :, None] <= self._ends.take(second, axis=1)[:, None]).all(axis=0)
         rows, columns = np.divmod(meet.ravel().nonzero()[0], max(len(second), 1))
         above = self._above(first[rows], second[columns])
@@ -78,7 +80,7 @@ class _Suppression:
 
 
 class _RotatedSuppression(_Suppression):
-    """An oriented box's core is the whole of its upright bounds."""
+    """NMS for oriented boxes, whose cores are the whole of their upright bounds."""
 
     def __init__(self, candidates: Candidates, threshold: float, corners: Floats) -> None:
         super().__init__(candidates._replace(xyxy=bounds(corners)), 0)
@@ -89,7 +91,7 @@ class _RotatedSuppression(_Suppression):
 
 
 def _neighbours(x: Floats, y: Floats) -> Iterator[Indices]:
-    """Blocks of points that lie together: upright strips, each cut across."""
+    """Yield blocks of points that lie together, by cutting them into vertical strips and each strip across."""
     across, strip_size = x.argsort(), _BLOCK * math.isqrt(len(x) // _BLOCK + 1)
     for start in range(0, len(x), strip_size):
         strip = across[start : start + strip_size]
@@ -98,7 +100,7 @@ def _neighbours(x: Floats, y: Floats) -> Iterator[Indices]:
 
 
 def _survivors(count: int, better: Indices, worse: Indices) -> NDArray[np.bool_]:
-    """A box survives unless a better survivor overlaps it. Each round settles at least one more box."""
+    """Tell which boxes no better survivor overlaps, given the overlapping pairs. Each round settles another box."""
     ordered = better < worse
     better, worse = better[ordered], worse[ordered]
     alive = np.ones(count, bool)
@@ -122,19 +124,20 @@ def _area(boxes: Floats) -> Floats:
 
 
 def rotated_corners(xyxy: Floats, pivot: Floats, angle: Floats) -> Floats:
-    """The (N, 4, 2) corners of upright boxes that are each turned about a point, from x towards y."""
+    """Return the (N, 4, 2) corners of upright boxes that are each rotated about a point, from x towards y."""
     x, y = xyxy[:, [0, 2, 2, 0]] - pivot[:, :1], xyxy[:, [1, 1, 3, 3]] - pivot[:, 1:]
     cos, sin = np.cos(angle)[:, None], np.sin(angle)[:, None]
     return np.stack([x * cos - y * sin, x * sin + y * cos], axis=2) + pivot[:, None]
 
 
 def bounds(corners: Floats) -> Floats:
+    """Return the upright box around each set of corners."""
     return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
 
 
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def rotated_iou(first: Floats, second: Floats) -> Floats:
-    """The exact intersection over union of rectangles or parallelograms whose leading axes broadcast.
+    """Return the exact intersection over union of rectangles or parallelograms whose leading axes broadcast.
 
     Where `second` is the unit square, clamping x and y folds the outline of `first` onto the outline of what they
     share. So the shared area is the integral of clamp(x) d clamp(y) along four edges, with no corners to find and sort.

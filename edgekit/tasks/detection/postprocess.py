@@ -1,10 +1,8 @@
 """One image's raw outputs to its detections."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import ModelSpec
@@ -13,20 +11,21 @@ from edgekit.tasks.detection.decode import Candidates, decode, decode_with_cells
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.extras import corners_of, gather, with_extras
 from edgekit.tasks.detection.nms import suppress
-from edgekit.tasks.task import CallOptions
-
-DecodeFunction = Callable[[Tensors], tuple[ArrayLike, ArrayLike]]
-"""From one image's outputs by name, with no batch axis, to (N, 4) corners in network pixels and (N, classes) scores."""
+from edgekit.tasks.task import CallOptions, FrameSize
+from edgekit.tasks.task import DecodeFunction as DecodeFunction  # TRANSITIONAL
 
 
 def postprocess(
     outputs: Tensors,
     spec: ModelSpec,
     options: CallOptions,
-    frame_size: tuple[int, int] | None = None,
+    frame_size: FrameSize | None = None,
     custom_decode: DecodeFunction | None = None,
 ) -> Detections:
-    """`outputs` have no batch axis. With a frame's width and height, boxes are in its pixels and clipped to it."""
+    """Return one image's detections, from its outputs without their batch axis.
+
+    With a frame's size, boxes are in its pixels and clipped to it; otherwise they are in the network's.
+    """
     options = options.for_head(spec.head)
     cells = corners = None
     if custom_decode:

@@ -13,6 +13,7 @@ from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.runtime.preprocess import preprocess
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import GPUS, FixedExecutor, assert_same, new_gpu
 from tests.support.crowds import crowd, greedy_nms, listed, random_head
@@ -38,7 +39,7 @@ def on_numpy(spec, outputs, options, frame=SQUARE):
 
 
 def on_gpu(gpu, spec, outputs, options, frame=SQUARE):
-    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), spec, options)
+    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), task_for(spec), options)
     return pipeline.run([[frame]] * spec.batch, options)
 
 
@@ -69,7 +70,9 @@ def assert_preprocessed_alike(gpu, recipe, frames, dtype, mapped):
     spec, shape = ModelSpec((recipe,), DetectionOutput(None), batch=len(frames)), (len(frames), *recipe.shape)
     executor = FixedExecutor(gpu, spec, {"none": np.zeros((len(frames), 1), np.float32)}, dtype)
     nothing = np.zeros((0, 4)), np.zeros((0, 0))
-    pipeline = CudaPipeline(gpu, lambda: executor, spec, CallOptions(), lambda outputs: nothing, mapped)
+    pipeline = CudaPipeline(
+        gpu, lambda: executor, task_for(spec, lambda outputs: nothing), CallOptions(), mapped=mapped
+    )
 
     pipeline.run([[frame] for frame in frames], CallOptions(multi_label=True))
 

@@ -12,6 +12,7 @@ from edgekit.errors import InferenceError
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.tasks.dense.resizing import resize_maps
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import GPUS, FixedExecutor, new_gpu
 from tests.support.task_toys import on_host
@@ -28,9 +29,9 @@ MAPS = {
 
 def through_the_kernel(kind, spec, tensor, sizes):
     gpu = new_gpu(kind)
-    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), spec, CallOptions())
+    pipeline = CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, {"out": tensor}), task_for(spec), CallOptions())
     frames = [[describe(np.zeros((height, width), np.uint8))] for width, height in sizes]
-    return [on_host(arrays[0]) for arrays in pipeline.run(frames, CallOptions())]
+    return [on_host(maps["out"]) for maps in pipeline.run(frames, CallOptions())]
 
 
 @pytest.mark.parametrize("kind", GPUS)
@@ -42,7 +43,7 @@ def test_the_kernel_gives_what_numpy_gives(kind, one, dtype):
     shape = (one.height, one.width, one.channels) if one.channels_last else (one.channels, one.height, one.width)
     tensor = np.random.default_rng(0).normal(size=(2, *shape)).astype(dtype)
     for found, row, size in zip(through_the_kernel(kind, spec, tensor, sizes), tensor, sizes, strict=True):
-        (expected,) = resize_maps(spec, [{"out": row}], [(0, 0, *size)])
+        (expected,) = resize_maps(spec.output.maps, spec.recipes[0], [{"out": row}], [(0, 0, *size)])
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype) == one.result(*size)
         if one.kind == "classes":
             assert (found != expected).mean() < 1e-4  # ties that rounding settles
@@ -61,7 +62,7 @@ def test_values_that_are_not_numbers_raise(kind, poison):
     with pytest.raises(InferenceError, match="NaN"):
         through_the_kernel(kind, spec, tensor, [(24, 16)])
     with pytest.raises(InferenceError, match="NaN"):
-        resize_maps(spec, [{"out": tensor[0]}], [(0, 0, 24, 16)])
+        resize_maps(spec.output.maps, spec.recipes[0], [{"out": tensor[0]}], [(0, 0, 24, 16)])
 
 
 @settings(max_examples=60)
@@ -78,7 +79,7 @@ def test_each_pixel_gets_the_value_at_its_own_place(width, height, stride, fit):
         replace(MAPS["values"], channels=2, height=32 // stride, width=48 // stride),
     )
     places = (np.indices((one.height, one.width)) + 0.5) * stride
-    (found,) = resize_maps(ModelSpec((recipe,), DenseOutput((one,))), [{"out": places}], [(0, 0, width, height)])
+    (found,) = resize_maps([one], recipe, [{"out": places}], [(0, 0, width, height)])
     placed = recipe.place(width, height)
     for along, start, length in ((found[0, :, 0], placed.top, placed.height), (found[1, 0], placed.left, placed.width)):
         centres = start + (np.arange(len(along)) + 0.5) * length / len(along)

@@ -17,8 +17,8 @@ from edgekit.compiler.int8.gate import DEFAULT_MAX_DROP
 from edgekit.compiler.network import Network
 from edgekit.evaluation.targets import count, pair_masks, score_targets
 from edgekit.media.images import find_images, read_image
-from edgekit.tasks.dense.maps import Maps
-from edgekit.tasks.dense.resizing import resize_maps
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import CallOptions
 from tests.support import task_toys as toys
 from tests.support.cli import run_cli
 
@@ -41,7 +41,7 @@ def counted(network, pairs):
     for image, label in pairs:
         frame = read_image(image, network.spec.scaling)
         size = frame.shape[1::-1]
-        found = Maps(network.spec.maps, resize_maps(network.spec, [network.run([frame])], [(0, 0, *size)]), ()).mask
+        found = task_for(network.spec).postprocess(network.run([frame]), CallOptions(), size).mask
         counts.append(count(cv2.resize(cv2.imread(str(label), 0), size) > 127, found))
     return counts
 

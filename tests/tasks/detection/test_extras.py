@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import edgekit
 from edgekit.errors import InputError
-from edgekit.runtime.tiling import merge
+from edgekit.runtime.tiling import Tiling
 from edgekit.tasks.detection.decode import decode_with_cells, extra_channels
 from edgekit.tasks.detection.masks import Masks
 from edgekit.tasks.detection.nms import bounds, rotated_corners, rotated_iou
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.detection.tile_merging import merge_tiles
 from edgekit.tasks.task import CallOptions
 from tests.support.shapes import HEIGHT, WIDTH, assert_same_shapes, first_image, polygon_iou, random_extras
 
@@ -120,12 +121,12 @@ def test_pieces_from_tiles_are_joined():
     points = np.float32([[[[30, 50, 0.9], [120, 50, 0.1]]], [[[0, 50, 0.2], [90, 50, 0.8]]]])
     left = one((20, 40, 120, 60), compact_mask=Masks.of(masks[0]), keypoints=points[0])
     right = one((0, 40, 100, 60), 0.8, compact_mask=Masks.of(masks[1]), keypoints=points[1]).shifted(80, 0)
-    whole = merge([left[:0], left, right], TILES, CallOptions(), True)
+    whole = merge_tiles([left[:0], left, right], TILES, 300, Tiling.match)
     assert whole.mask.shape == (1, 100, 200)
     assert whole.mask.sum() == whole.mask[0, 40:60, 20:180].sum() == 20 * 160
     np.testing.assert_allclose(whole.keypoints, [[[30, 50, 0.9], [170, 50, 0.8]]])
     left, right = slanted(70, 50, 100, 20, 0), slanted(130, 50, 100, 20, 0)
-    (corners,) = merge([left[:0], left, right], TILES, CallOptions(), True).xyxyxyxy
+    (corners,) = merge_tiles([left[:0], left, right], TILES, 300, Tiling.match).xyxyxyxy
     assert rotated_iou(corners, slanted(100, 50, 160, 20, 0).xyxyxyxy[0]) > 0.999
 
 
@@ -135,20 +136,20 @@ def test_a_piece_inside_a_box_is_a_part_only_if_it_lies_on_the_mask(bottom, coun
     masks[0, :, 5:bottom, 10:190], masks[1, :, 60:90, 70:120] = True, True
     large = one((10, 5, 190, 95), 0.9, compact_mask=Masks.of(masks[0]))
     piece = one((70, 60, 120, 90), 0.8, compact_mask=Masks.of(masks[1]))
-    assert len(merge([large, piece, large], TILES, CallOptions(), True)) == count
+    assert len(merge_tiles([large, piece, large], TILES, 300, Tiling.match)) == count
 
 
 @pytest.mark.parametrize(("y", "count"), [(50, 1), (20, 2)])
 def test_a_piece_inside_a_slanted_boxs_bounds_is_a_part_only_if_it_lies_on_the_box(y, count):
     large, piece = slanted(110, 50, 100, 30, 45), slanted(115, y, 10, 6, 0)
     piece.confidence /= 2
-    assert len(merge([large, piece, large], TILES, CallOptions(), True)) == count
+    assert len(merge_tiles([large, piece, large], TILES, 300, Tiling.match)) == count
 
 
 def test_slanted_neighbours_in_two_tiles_stay_two_objects():
     first, second = slanted(98, 52, 36, 4, 45), slanted(102, 48, 36, 4, 45)
-    assert len(merge([first[:0], first, second], TILES, CallOptions(), True)) == 2
-    assert len(merge([first[:0], first, first], TILES, CallOptions(), True)) == 1
+    assert len(merge_tiles([first[:0], first, second], TILES, 300, Tiling.match)) == 2
+    assert len(merge_tiles([first[:0], first, first], TILES, 300, Tiling.match)) == 1
 
 
 def test_each_shape_is_drawn():

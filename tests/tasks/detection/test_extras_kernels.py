@@ -7,6 +7,7 @@ from edgekit.errors import InferenceError
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import GPUS, FixedExecutor, new_gpu
 from tests.support.shapes import KINDS, assert_same_shapes, boxes_only, first_image, polygon_nms, random_extras
@@ -20,7 +21,7 @@ def gpu(request):
 
 
 def pipeline_of(gpu, spec, outputs, options):
-    return CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), spec, options)
+    return CudaPipeline(gpu, lambda: FixedExecutor(gpu, spec, outputs), task_for(spec), options)
 
 
 def compared(gpu, spec, outputs, options):

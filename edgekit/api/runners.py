@@ -1,0 +1,314 @@
+"""The public classes that run a model, one for each task."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from numpy.typing import NDArray
+
+from edgekit.arguments import Classes, class_ids, fraction, positive_count, reusable
+from edgekit.backends.backend import Backend
+from edgekit.bundle import Bundle, TensorInput
+from edgekit.errors import InputError
+from edgekit.runtime.frames import read_tensor
+from edgekit.runtime.inference import batches
+from edgekit.runtime.runner import ActiveModel, FrameRunner, Frames, ModelSource, Pending, Runner
+from edgekit.tasks.dense.dense_tasks import EnhancementTask, SegmentationTask
+from edgekit.tasks.dense.maps import Maps
+from edgekit.tasks.detection.detection_task import DetectionTask
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.task import MAX_CANDIDATES, CallOptions, DecodeFunction, Result, Task
+from edgekit.tasks.tensor_task import Arrays, TensorTask
+
+if TYPE_CHECKING:
+    from edgekit.runtime.tiling import Tile
+    from edgekit.video.events import Health
+    from edgekit.video.sources import Sources
+    from edgekit.video.watching import Feeds, Watch
+
+
+class _ConvertingRunner(Runner[Result]):
+    """A runner that also takes a source model, which it converts once for its task."""
+
+    def _open(self, model: str | os.PathLike[str]) -> Bundle:
+        if Path(model).suffix == ".edgekit" or os.path.isdir(model):  # noqa: PTH112 (Path's can raise)
+            return super()._open(model)
+        from edgekit.api.model_cache import cached_bundle
+
+        return cached_bundle(model, self._task_type.tag)
+
+
+class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
+    """Finds objects in frames: on the GPU through TensorRT or, where there is no NVIDIA GPU, on the CPU.
+
+    Args:
+        model: A bundle, or a model file or hf:// name, which is converted once and cached.
+        conf: The score that a detection must exceed.
+        iou: The overlap above which NMS drops the weaker box. None uses the model's own setting.
+        max_det: The most detections for a frame. A result that was cut says `truncated`.
+        multi_label: Let one box have several classes, unless the model settles that.
+        device: "auto", "cpu", "cuda" or a DLA core such as "dla:0".
+        build: Build the TensorRT engine if the bundle has none for this device.
+        decode: The function that the bundle was converted with, if edgekit did not recognise its head.
+        backend: A `Backend` to use in place of the one that `device` picks.
+
+    Raises:
+        InputError: An argument is not usable, or the bundle is for another task.
+        ModelError: The model file cannot be converted.
+        BundleError: The bundle is missing, damaged or too new.
+        EngineError: The GPU cannot be used, or no engine can be built or loaded.
+        VerificationError: The converted model or a new engine does not reproduce the source model.
+    """
+
+    _task_type = DetectionTask
+    _watched: Sequence["Feeds"] = ()
+    _watches_ended = False
+
+    def __init__(
+        self,
+        model: ModelSource,
+        conf: float = 0.25,
+        iou: float | None = None,
+        max_det: int = 300,
+        multi_label: bool = False,
+        device: str = "auto",
+        *,
+        build: bool = True,
+        decode: DecodeFunction | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        iou = None if iou is None else fraction("iou", iou)
+        self._options = CallOptions(fraction("conf", conf), iou, positive_count("max_det", max_det), bool(multi_label))
+        self._decode = decode
+        super().__init__(model, device, build=build, backend=backend)
+
+    @overload
+    def __call__(
+        self, frame: Frames, color: str = ..., conf: float | None = ..., classes: Classes = ..., *, tile: Any = ...
+    ) -> list[Detections]: ...
+
+    @overload
+    def __call__(
+        self, frame: Any, color: str = ..., conf: float | None = ..., classes: Classes = ..., *, tile: Any = ...
+    ) -> Detections: ...
+
+    def __call__(
+        self, frame: Any, color: str = "bgr", conf: float | None = None, classes: Classes = None, *, tile: Any = None
+    ) -> Detections | list[Detections]:
+        """Detect objects in one frame, or in each of a list.
+
+        Args:
+            frame: A uint8 array in host or GPU memory, a PIL image or an image's path. A model with several inputs
+                takes a dict by input name, in which a tensor has no batch axis.
+            color: An array's pixel format: bgr, rgb, bgrx, rgbx, gray, nv12 or yuyv.
+            conf: The score threshold, for this call only.
+            classes: The ids or names of the only classes to report.
+            tile: True, a size or a `Tiling`, to also look at overlapping tiles and merge what they show.
+
+        Raises:
+            InputError: A frame or another argument is not usable.
+            InferenceError: The network failed, or gave NaN or infinite values.
+            EdgekitError: The Detector is closed, or was made before a fork.
+        """
+        many = isinstance(frame, list | tuple)
+        if tile is not None and tile is not False:
+            classes = reusable(classes)
+            tiled = [self._tiled(one, color, conf, classes, tile) for one in (frame if many else [frame])]
+            return tiled if many else tiled[0]
+        model, options = self._prepare(conf, classes)
+        if many:
+            return self._submit(model, frame, color, options).result()
+        return model.pipeline.run([model.sample(frame, color)], options)[0]
+
+    @overload
+    def submit(
+        self, frame: Frames, color: str = ..., conf: float | None = ..., classes: Classes = ...
+    ) -> Pending[list[Detections]]: ...
+
+    @overload
+    def submit(
+        self, frame: Any, color: str = ..., conf: float | None = ..., classes: Classes = ...
+    ) -> Pending[Detections]: ...
+
+    def submit(
+        self, frame: Any, color: str = "bgr", conf: float | None = None, classes: Classes = None
+    ) -> Pending[Detections] | Pending[list[Detections]]:
+        """Start what a call does, and return at once. Two batches can be under way; a third waits for the first."""
+        model, options = self._prepare(conf, classes)
+        return self._submit(model, frame, color, options)
+
+    def candidates(self, frame: Any, color: str = "bgr", conf: float | None = None) -> Detections:
+        """Return one frame's best 4,096 boxes before NMS, to rescore them. The arguments and errors are a call's."""
+        model, options = self._prepare(conf)
+        options = options._replace(suppress=False, max_det=MAX_CANDIDATES)
+        return model.pipeline.run([model.sample(frame, color)], options)[0]
+
+    def watch(
+        self,
+        sources: "Sources",
+        conf: float | None = None,
+        classes: Classes = None,
+        *,
+        tile: "Tile | None" = None,
+        timeout: float = 5.0,
+        decoder: str = "auto",
+    ) -> "Watch":
+        """Yield an event for each frame of some cameras and video files, and for each outage.
+
+        Args:
+            sources: One camera or video file, a list of them, or a dict of them by name.
+            conf, classes, tile: As for a call.
+            timeout: The seconds of silence after which a camera has an outage.
+            decoder: "auto", "ffmpeg" or "gstreamer".
+
+        Raises:
+            InputError: A source or another argument is not usable.
+        """
+        from edgekit.video.watching import Feeds
+
+        feeds = Feeds(self, sources, decoder, timeout)
+        running = [earlier for earlier in self._watched if not earlier.stopped]
+        watch = feeds.start(self, running, conf=conf, classes=reusable(classes), tile=tile)
+        self._watched = [*running, feeds]
+        if self._watches_ended:  # meanwhile, by another thread or a signal handler
+            feeds.stop()
+        return watch
+
+    def health(self) -> "Health":
+        """Return the state of the detector and of each watched source. Any thread may ask."""
+        from edgekit.video.watching import health
+
+        return health(self, self._watched)
+
+    def close(self) -> None:
+        """Stop watching, finish the work under way and free the memory."""
+        self._watches_ended = True
+        for feeds in self._watched:  # first, so that they end quietly and not with the closed error
+            feeds.stop()
+        super().close()
+
+    def _new_task(self, bundle: Bundle) -> Task[Detections]:
+        task = super()._new_task(bundle)
+        if not (task.spec.head or task.decode):
+            raise InputError(f"{bundle.path} was converted with a decode function. Pass the same as decode=.")
+        return task
+
+    def _prepare(self, conf: float | None, classes: Classes = None) -> tuple[ActiveModel[Detections], CallOptions]:
+        model, options = self._usable_model(), self._options
+        if conf is not None:
+            options = options._replace(conf=fraction("conf", conf))
+        if classes is not None:
+            options = options._replace(classes=class_ids(classes, model.spec.names))
+        return model, options
+
+    def _tiled(self, frame: Any, color: str, conf: float | None, classes: Classes, tile: Any) -> Detections:
+        from edgekit.runtime.tiling import as_tiling
+        from edgekit.tasks.detection.tile_merging import merge_tiles
+
+        model, options = self._prepare(conf, classes)
+        sample, regions = model.tiles(frame, color, tile)
+        parts = model.pipeline.run_regions(sample, regions, options)
+        shifted = [part.shifted(*region[:2]) for part, region in zip(parts, regions, strict=True)]
+        return merge_tiles(shifted, regions, options.max_det, as_tiling(tile).match)
+
+
+class Segmenter(_ConvertingRunner[Maps], FrameRunner[Maps]):
+    """Gives class maps, soft masks and other dense outputs, at each frame's size.
+
+    Args:
+        model: A bundle of the task "segment", or a model file or hf:// name, which is converted once and cached.
+        device, build, backend: As for `Detector`, whose errors it also raises.
+    """
+
+    _task_type = SegmentationTask
+
+    @overload
+    def __call__(self, frame: Frames, color: str = ..., *, tile: Any = ...) -> list[Maps]: ...
+
+    @overload
+    def __call__(self, frame: Any, color: str = ..., *, tile: Any = ...) -> Maps: ...
+
+    def __call__(self, frame: Any, color: str = "bgr", *, tile: Any = None) -> Maps | list[Maps]:
+        """Return the maps of one frame, or of each of a list.
+
+        Args:
+            frame, color: As for a call to a `Detector`, whose errors it also raises.
+            tile: True, a size or a `Tiling`, to blend the maps from overlapping tiles.
+        """
+        if tile is None or tile is False:
+            return self._submit(self._usable_model(), frame, color, self._options).result()
+        if isinstance(frame, list | tuple):
+            return [self._tiled(one, color, tile) for one in frame]
+        return self._tiled(frame, color, tile)
+
+    def _tiled(self, frame: Any, color: str, tile: Any) -> Maps:
+        model = self._usable_model()
+        sample, regions = model.tiles(frame, color, tile)
+        regions = regions[1:] or regions  # the whole frame, shrunk, would blur what the tiles show
+        return SegmentationTask(model.spec).blend(model.pipeline.run_regions_raw(sample, regions), regions)
+
+
+class Enhancer(_ConvertingRunner[NDArray[Any]], FrameRunner[NDArray[Any]]):
+    """Gives a new BGR or grey frame for each frame. On a GPU that is a CuPy array.
+
+    Args:
+        model: A bundle of the task "enhance", or a model file or hf:// name, which is converted once and cached.
+        device, build, backend: As for `Detector`, whose errors it also raises.
+    """
+
+    _task_type = EnhancementTask
+
+
+class Engine(_ConvertingRunner[Arrays]):
+    """Runs any other network. Its tensors have the source model's names, shapes and types.
+
+    Args:
+        model: A bundle of the task "tensor", or a model file or hf:// name, which is converted once and cached.
+        device, build, backend: As for `Detector`, whose errors it also raises.
+    """
+
+    _task_type = TensorTask
+
+    @property
+    def inputs(self) -> dict[str, tuple[tuple[int | None, ...], str]]:
+        """Each input's shape and type. None is the batch axis, which takes any length."""
+        task = TensorTask(self._model.spec)
+        return {one.input: (one.shape if task.unbatched else (None, *one.shape), one.dtype) for one in task.spec.inputs}
+
+    def __call__(self, inputs: Any = None, /, **named: Any) -> Arrays:
+        """Run the network, and return its outputs by name: CuPy arrays if any input is on the GPU, else NumPy's.
+
+        Args:
+            inputs: A dict of arrays by input name, or the first input's array.
+            **named: More arrays, by input name.
+
+        Raises:
+            InputError: An input is missing or unknown, or has the wrong shape, type or number of samples.
+            InferenceError: The network failed, or gave NaN or infinite values.
+            EdgekitError: The Engine is closed, or was made before a fork.
+        """
+        model = self._usable_model()
+        task, given = TensorTask(model.spec), _by_name([one.input for one in model.spec.inputs], inputs, named)
+        library = model.array_library(given[one.input] for one in model.spec.inputs if isinstance(one, TensorInput))
+        columns: dict[str, Sequence[Any]] = {}
+        for one in model.spec.inputs:
+            value = given[one.input]
+            if isinstance(one, TensorInput):
+                tensor = read_tensor(one, value, library, batched=not task.unbatched)
+                columns[one.input] = [tensor] if task.unbatched else [tensor[row, ...] for row in range(len(tensor))]
+            else:  # an image input takes a BGR frame, or a list of them
+                frames = value if isinstance(value, list | tuple) and value else [value]
+                columns[one.input] = [model.read_input(one, frame, "bgr") for frame in frames]
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise InputError(f"The inputs' first axes are {lengths}. Pass the same number of samples in each.")
+        samples = batches(list(zip(*columns.values(), strict=True)), model.spec.batch)
+        return task.stack([result for batch in samples for result in model.pipeline.run(batch, self._options)], library)
+
+
+def _by_name(names: list[str], inputs: Any, named: dict[str, Any]) -> dict[str, Any]:
+    given = dict(inputs) if isinstance(inputs, Mapping) else {} if inputs is None else {names[0]: inputs}
+    if len(given) + len(named) != len(names) or {*given, *named} != set(names):
+        raise InputError(f"The model's inputs are {names}, and it was given {[*given, *named]}. Pass each by its name.")
+    return given | named
