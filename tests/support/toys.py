@@ -76,10 +76,10 @@ SELF_TEST_FRAMES = [
 ]
 
 
-def toy_bundle(path, network=None, extra_graphs=()):
+def toy_bundle(path, network=None, extra_graphs=(), samples=SELF_TEST_FRAMES):
     """`extra_graphs` are pairs of a Graph and its bytes, which a GPU tries first."""
     network = network or locator()
-    self_test = SelfTestBuilder(network.spec, SELF_TEST_FRAMES)
+    self_test = SelfTestBuilder(network.spec, samples)
     files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.proto.SerializeToString()}
     self_test.add(list(files), "float", network)
     files[SELF_TEST_FILE] = self_test.build().to_bytes()
