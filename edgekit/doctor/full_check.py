@@ -4,10 +4,9 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from edgekit import sample
 from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
@@ -21,8 +20,8 @@ from edgekit.compiler.synthetic import generated_samples
 from edgekit.device import find_gpu
 from edgekit.doctor.findings import Finding
 from edgekit.errors import EdgekitError
-from edgekit.layers.functions import LAYERS, attach
-from edgekit.layers.functions.attention import point_maps
+from edgekit.layers import LAYERS, variants
+from edgekit.layers.functions import Builder
 from edgekit.progress import Progress, tracked
 from edgekit.runtime.engine_build import build_engine
 from edgekit.runtime.loading import verify
@@ -68,18 +67,6 @@ def _check_plugin(folder: Path, layer: str) -> tuple[bool, str]:
     return bool(record.plugin_layers), " ".join([*record.fallback, *lines])
 
 
-# Each input's shape, and the attributes. The first input is the image's 768 values; the others are random constants.
-EXAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
-    "AffineSample": ([(1, 3, 16, 16), (1, 2, 3)], {"align_corners": 0, "padding_mode": "zeros"}),
-    "DeformableAttention": ([(1, 48, 2, 8), (1, 5, 2, 4, 2), (1, 5, 2, 4)], point_maps([(6, 8)], [4])),
-    "DySample": ([(1, 12, 8, 8), (1, 32, 8, 8)], {"scale": 2, "groups": 4}),
-    "InverseRealFft2": ([(1, 6, 16, 8)], {"power": 0.5, "odd_width": 1}),
-    "RealFft2": ([(1, 3, 16, 16)], {"power": 0.5}),
-    "SelectiveScan": ([(1, 8, 96), (1, 8, 96), (8, 4), (1, 2, 4, 96), (1, 2, 4, 96), (8,), (8,)], {"softplus": 1}),
-    "SelectiveScan2d": ([(1, 3, 16, 16), (1, 12, 16, 16), (12, 4), *[(1, 16, 16, 16)] * 2, (12,), (12,)], {}),
-}
-
-
 def plugin_bundle(name: str, output: Path) -> Bundle:
     """Write a bundle of one layer alone, whose self-test compares the plugin with the layer's standard-op body."""
     network = _layer_network(name)
@@ -92,25 +79,14 @@ def plugin_bundle(name: str, output: Path) -> Bundle:
 
 
 def _layer_network(name: str) -> Network:
-    layer, ((first, *others), attributes), random = LAYERS[name], EXAMPLES[name], np.random.default_rng(0)
-    constants = {"shape": np.array(first), "flat": np.array([1, -1])}
-    for tensor, shape in zip(layer.inputs[1:], others, strict=True):
-        # A scan's state must decay, and its rates are the only inputs of two axes.
-        constants[tensor] = random.random(shape, np.float32) * (-1 if len(shape) == 2 else 1)
-    nodes = [
-        helper.make_node("Reshape", ["image", "shape"], layer.inputs[:1]),
-        helper.make_node(
-            name, layer.inputs, ["result"], domain=layer.namespace, **attributes, **layer.plugin_attributes
-        ),
-        helper.make_node("Reshape", ["result", "flat"], ["output"]),
-    ]
-    graph = helper.make_graph(
-        nodes,
-        name,
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, *_RECIPE.shape))],
-        [helper.make_tensor_value_info("output", TensorProto.FLOAT, (1, None))],
-        [numpy_helper.from_array(array, tensor) for tensor, array in constants.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
-    attach(model, [layer])
-    return Network(model, ModelSpec((_RECIPE,), DetectionOutput(None)))
+    """Build the layer's example. Its first input is the image's values, and the others are random constants."""
+    layer, op, random = LAYERS[name], Builder(), np.random.default_rng(0)
+    assert layer.example
+    first, *others = layer.example.shapes
+    image = ir.val("image", ir.DataType.FLOAT, (1, *_RECIPE.shape))
+    # A scan's state must decay, and its rates are the only inputs of two axes.
+    constants = [random.random(shape, np.float32) * (-1 if len(shape) == 2 else 1) for shape in others]
+    output = op.Reshape(op.call(layer, [op.Reshape(image, first), *constants], **layer.example.attributes), [1, -1])
+    output.name, output.dtype, output.shape = "output", ir.DataType.FLOAT, ir.Shape([1, None])
+    graph = ir.Graph([image], [output], nodes=op.nodes, opset_imports={"": 18}, name=name)
+    return Network(variants.attach_bodies(ir.Model(graph, ir_version=8)), ModelSpec((_RECIPE,), DetectionOutput(None)))

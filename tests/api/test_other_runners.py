@@ -12,8 +12,9 @@ from edgekit.runtime import engine_build
 from edgekit.tasks.dense.maps import Maps
 from edgekit.tasks.dense.resizing import resize_maps
 from tests.support import task_toys as toys
-from tests.support.backends import BACKENDS, ON_A_GPU, detector_on
-from tests.support.task_toys import bundle_of, on_host, runner_on
+from tests.support.backends import BACKENDS, ON_A_GPU, detector_on, runner_on
+from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
+from tests.support.task_toys import bundle_of, on_host
 from tests.support.toys import picture, toy_bundle
 
 THERMAL = Scaling(7000, 8020)
@@ -182,6 +183,6 @@ def test_reload_fork_and_close_are_the_detectors(bundles, backend, tmp_path, mon
 def test_a_new_engine_is_tried_on_its_self_test(bundles, kind, monkeypatch):
     monkeypatch.setattr(engine_build, "_TIMED_RUNS", 1)
     monkeypatch.setattr(engine_build, "_USUAL_FRAME", (12, 8))
-    gpu, bundle = toys.EmulatedGpu(), bundles[kind]
-    loader = GpuLoader(gpu, lambda: toys.HostExecutor(gpu, bundle.read("model.onnx")))
+    gpu, bundle = EmulatedGpu(), bundles[kind]
+    loader = GpuLoader(gpu, lambda: HostExecutor(gpu, bundle.read("model.onnx")))
     assert engine_build.verify_engine(bundle, *bundle.manifest.graphs, loader).error < 0.005

@@ -7,8 +7,8 @@ from edgekit import Engine, Enhancer, Segmenter, Tiling
 from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span, TensorInput, TensorOutput
 from edgekit.compiler.network import Network
 from edgekit.errors import InputError
-from tests.support.backends import detector_on
-from tests.support.task_toys import graph, runner_on, saved
+from tests.support.backends import detector_on, runner_on
+from tests.support.task_toys import graph, saved
 from tests.support.toys import NAMES, picture, toy_bundle
 
 both_pipelines = pytest.mark.parametrize("backend", ["cpu", "emulated"])

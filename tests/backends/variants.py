@@ -1,5 +1,6 @@
 """Toy bundles with several graph variants, which the stand-in's faults tell apart by name, and their engines."""
 
+from edgekit import graphs
 from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
 from edgekit.bundle import GraphVariant
 from tests.support.orin import ORIN
@@ -14,8 +15,7 @@ def toy_with(path, *precisions, network=None):
     """The same toy under each precision's name, before its FP32 graph `model.onnx`, which is named "locator"."""
     network, extra = network or locator(), []
     for precision in precisions:
-        model = type(network.proto)()
-        model.CopyFrom(network.proto)
+        model = network.model.clone()
         model.graph.name = precision
-        extra.append((GraphVariant(f"{precision}.onnx", precision, 0.0), model.SerializeToString()))
+        extra.append((GraphVariant(f"{precision}.onnx", precision, 0.0), graphs.serialize(model)))
     return toy_bundle(path, network, extra)

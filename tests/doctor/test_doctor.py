@@ -10,9 +10,9 @@ from edgekit.device.jetson import find_jetson
 from edgekit.doctor import facts
 from edgekit.doctor.facts import Facts, LibraryStatus
 from edgekit.doctor.findings import examine
-from edgekit.doctor.full_check import EXAMPLES, plugin_bundle
+from edgekit.doctor.full_check import plugin_bundle
 from edgekit.errors import EngineError
-from edgekit.layers.functions import LAYERS
+from edgekit.layers import LAYERS
 from edgekit.runtime.loading import verify
 from edgekit.video.decoders import process
 from tests.support.cli import run_cli
@@ -124,8 +124,7 @@ def test_the_full_check_tries_each_precision_and_writes_one_report(tmp_path, mon
 
 
 def test_every_plugin_has_a_bundle_that_tries_it_first(tmp_path):
-    assert set(EXAMPLES) == set(LAYERS)
-    for name in EXAMPLES:
+    for name in LAYERS:
         bundle = plugin_bundle(name, tmp_path / name)
         assert [graph.plugins for graph in bundle.manifest.graphs] == [("edgekit",), ()]
         assert verify(bundle, "cpu")[1].error < 1e-3

@@ -1,5 +1,6 @@
 """`close` returns and Ctrl-C does no harm, at every point of every kind of call, on both pipelines."""
 
+import copy
 import faulthandler
 import functools
 import subprocess
@@ -14,11 +15,9 @@ import numpy as np
 import pytest
 
 from edgekit import Detections, Detector, EdgekitError, Engine, Enhancer, Maps, Segmenter
+from edgekit.backends.backend import Backend, GpuLoader, LoadedGraph
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.network import Network
-from edgekit.runtime.cpu_pipeline import CpuPipeline
-from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
-from edgekit.runtime.loading import Loaded
 from tests.support import task_toys as toys
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 from tests.support.fixtures import ROOT
@@ -93,29 +92,31 @@ class WatchedGpu(EmulatedGpu):
 session_of = functools.cache(Session)
 
 
+class WatchedBackend(Backend):
+    """Notes each executor, which lives for as long as a pipeline's buffers do, and each emulated GPU."""
+
+    def __init__(self, device):
+        self.device, self.gpus, self.executors = device, [], []
+
+    def load(self, bundle):
+        model, graph = bundle.read("model.onnx"), bundle.manifest.graphs[0]
+        if self.device == "cpu":
+            return LoadedGraph(graph, self._noted(copy.copy(session_of(model))))
+        self.gpus.append(gpu := WatchedGpu())
+        return LoadedGraph(graph, GpuLoader(gpu, lambda: self._noted(HostExecutor(gpu, model))))
+
+    def _noted(self, executor):
+        self.executors.append(weakref.ref(executor))
+        return executor
+
+
 def new_runner(backend, kind, bundle, **options):
     """Its `holds_memory` tells whether anything that a pipeline of its allocated is left."""
-    gpus, networks = [], []
-
-    class Watched(kind):
-        def _load(self, bundle, device):
-            model, spec = bundle.read("model.onnx"), bundle.manifest.spec
-            if backend == "cpu":
-                pipeline = CpuPipeline(session_of(model), spec, self._decode)
-                networks.append(weakref.ref(pipeline._network))
-            else:
-                gpus.append(gpu := WatchedGpu())
-                pipeline = CudaPipeline(gpu, lambda: HostExecutor(gpu, model), spec, self._options, self._decode)
-                networks.append(weakref.ref(pipeline._program))
-            return Loaded("cpu" if backend == "cpu" else "cuda", bundle.manifest.graphs[0], pipeline)
-
-        def holds_memory(self):
-            return any(network() for network in networks)
-
-        def freed_early(self):
-            return any(gpu.freed_early for gpu in gpus)
-
-    return Watched(bundle, device="cpu", **options)
+    watched = WatchedBackend("cpu" if backend == "cpu" else "cuda")
+    runner = kind(bundle, backend=watched, **options)
+    runner.holds_memory = lambda: any(executor() for executor in watched.executors)
+    runner.freed_early = lambda: any(gpu.freed_early for gpu in watched.gpus)
+    return runner
 
 
 def plain(result):

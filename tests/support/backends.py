@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import edgekit
+from edgekit.backends.backend import Backend, GpuLoader, LoadedGraph
 from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.executor import TensorType
 from edgekit.bundle import Bundle
-from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
-from edgekit.runtime.loading import Loaded, cpu_graph
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 
 TORCH = pytest.param("torch", marks=pytest.mark.gpu)
@@ -22,31 +21,47 @@ def new_gpu(kind):
     return Gpu() if kind == "real" else EmulatedGpu(reverse="reverse" in kind)
 
 
-def detector_on(backend, bundle, mapped=False, **options):
+class StandInBackend(Backend):
+    """The CUDA pipeline with another executor in TensorRT's place. `new_executor` makes it from the bundle."""
+
+    device = "cuda"
+
+    def __init__(self, gpu, new_executor, mapped=False):
+        self.gpu, self._new_executor, self._mapped = gpu, new_executor, mapped
+
+    def load(self, bundle):
+        executor = self._new_executor(bundle)
+        return LoadedGraph(bundle.manifest.graphs[0], GpuLoader(self.gpu, lambda: executor, self._mapped))
+
+
+def runner_on(backend, kind, bundle, mapped=False, file="model.onnx", **options):
+    """A runner of this class on one of BACKENDS. The emulated GPU and torch run the graph in `file`."""
     if backend in ("cpu", "tensorrt"):
-        return edgekit.Detector(bundle, device="cpu" if backend == "cpu" else "cuda", **options)
-    bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+        return kind(bundle, device="cpu" if backend == "cpu" else "cuda", **options)
     if backend == "emulated":
         gpu = EmulatedGpu()
-        return detector_with(gpu, HostExecutor(gpu, bundle.read(cpu_graph(bundle).file)), bundle, mapped, **options)
+        return _runner_with(kind, gpu, lambda one: HostExecutor(gpu, one.read(file)), bundle, mapped, **options)
     pytest.importorskip("torch")
     from tests.support.torch_executor import TorchExecutor
 
-    graph = next(graph for graph in bundle.manifest.graphs if not graph.plugins)
-    return detector_with(Gpu(), TorchExecutor(bundle.read(graph.file)), bundle, mapped, **options)
+    return _runner_with(kind, Gpu(), lambda one: TorchExecutor(one.read(file)), bundle, mapped, **options)
+
+
+def detector_on(backend, bundle, mapped=False, **options):
+    if backend in ("emulated", "torch"):
+        graphs = (bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)).manifest.graphs
+        options["file"] = next(one.file for one in graphs if (one.cpu if backend == "emulated" else not one.plugins))
+    return runner_on(backend, edgekit.Detector, bundle, mapped, **options)
 
 
 def detector_with(gpu, executor, bundle, mapped=False, **options):
-    """The public Detector on the CUDA pipeline, with this executor in TensorRT's place."""
+    return _runner_with(edgekit.Detector, gpu, lambda _: executor, bundle, mapped, **options)
 
-    class Substituted(edgekit.Detector):
-        def _load(self, bundle, device):
-            pipeline = CudaPipeline(gpu, lambda: executor, bundle.manifest.spec, self._options, self._decode, mapped)
-            return Loaded("cuda", bundle.manifest.graphs[0], pipeline)
 
-    detector = Substituted(bundle, **options)
-    detector.gpu = gpu
-    return detector
+def _runner_with(kind, gpu, new_executor, bundle, mapped, **options):
+    runner = kind(bundle, backend=StandInBackend(gpu, new_executor, mapped), **options)
+    runner.gpu = gpu
+    return runner
 
 
 class FixedExecutor:

@@ -3,10 +3,8 @@
 import cv2
 import numpy as np
 import onnx
-import pytest
 from onnx import numpy_helper
 
-from edgekit.backends.cuda.gpu import Gpu
 from edgekit.bundle import (
     DenseOutput,
     GraphVariant,
@@ -24,9 +22,6 @@ from edgekit.bundle.reader import Bundle
 from edgekit.compare.selftest import SELF_TEST_FILE
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest_builder import SelfTestBuilder
-from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
-from edgekit.runtime.loading import Loaded
-from tests.support.emulated_gpu import EmulatedGpu, HostExecutor
 
 
 def graph(text, **constants):
@@ -53,27 +48,6 @@ def bundle_of(network, path):
             draft, Manifest(network.spec, (GraphVariant("model.onnx", "fp32", 0.0, cpu=True),), "0" * 64), files
         )
     return Bundle.open(path)
-
-
-def runner_on(backend, kind, bundle):
-    """A Segmenter, an Enhancer or an Engine, on one of `tests.support.backends.BACKENDS`."""
-    if backend in ("cpu", "tensorrt"):
-        return kind(bundle, "cpu" if backend == "cpu" else "cuda")
-    if backend == "torch":
-        pytest.importorskip("torch")
-        from tests.support.torch_executor import TorchExecutor
-    gpu = EmulatedGpu() if backend == "emulated" else Gpu()
-
-    class Substituted(kind):
-        def _load(self, bundle, device):
-            model = bundle.read("model.onnx")
-            executor = HostExecutor(gpu, model) if backend == "emulated" else TorchExecutor(model)
-            pipeline = CudaPipeline(gpu, lambda: executor, bundle.manifest.spec, self._options)
-            return Loaded("cuda", bundle.manifest.graphs[0], pipeline)
-
-    runner = Substituted(bundle)
-    runner.gpu = gpu
-    return runner
 
 
 def on_host(array):

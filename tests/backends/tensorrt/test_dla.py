@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import edgekit
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.backends.tensorrt import library
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.dla import Dla, calibration_cache, check_dla
@@ -21,7 +21,7 @@ from tests.support.toys import locator, picture, toy_bundle
 def built_with(orin, version, **options):
     """Whether the network is strongly typed, and the builder's flags beside TF32."""
     orin.set(version=version)
-    assert build_plan(detector("y = Softmax(x)").proto.SerializeToString(), **options)
+    assert build_plan(graphs.serialize(detector("y = Softmax(x)").model), **options)
     build = orin.noted("build")[-1]
     return build["strongly_typed"], set(build["flags"]) - {"TF32"}
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 import edgekit
+from edgekit import graphs
 from edgekit.backends import defaults
 from edgekit.backends.backend import VerificationRun
 from edgekit.backends.tensorrt import engine_cache as store
@@ -55,7 +56,7 @@ def test_build_writes_a_plain_plan_and_says_what_built_it(bundle):
 @needs_a_builder
 def test_a_free_batch_builds_and_reports_progress():
     steps = []
-    model = locator(batch=3, free_batch=True).proto.SerializeToString()
+    model = graphs.serialize(locator(batch=3, free_batch=True).model)
     assert build_plan(model, 3, progress=lambda stage, done, total: steps.append(done / total))
     assert steps
     assert 0 <= min(steps) <= max(steps) <= 1
@@ -63,9 +64,9 @@ def test_a_free_batch_builds_and_reports_progress():
 
 @needs_a_builder
 def test_the_next_graph_is_tried_when_one_does_not_build(tmp_path, caplog):
-    model = locator().proto
-    model.graph.node[0].op_type = "Unheard"
-    broken = (GraphVariant("broken.onnx", "fp16", 0.0), model.SerializeToString())
+    model = locator().model.clone()
+    model.graph[0].op_type = "Unheard"
+    broken = (GraphVariant("broken.onnx", "fp16", 0.0), graphs.serialize(model))
     [summary] = build_engine(toy_bundle(tmp_path / "toy", extra_graphs=[broken]))
     assert re.search(r"broken\.onnx failed to build.*Unheard", caplog.text, re.DOTALL)
     assert "built model.onnx" in summary

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
+from edgekit import graphs
 from edgekit.backends.tensorrt.builder import Plugins
 from edgekit.bundle import Bundle, publishing, write_bundle
-from edgekit.compiler import fusion
 from edgekit.doctor import full_check
-from edgekit.doctor.full_check import EXAMPLES, plugin_bundle
+from edgekit.doctor.full_check import plugin_bundle
 from edgekit.errors import InputError
+from edgekit.layers import LAYERS, variants
 from edgekit.progress import silent
 from edgekit.runtime.engine_build import build_engine
 from tests.backends.running import engine_outputs
@@ -45,7 +47,7 @@ def bundle(tmp_path):
 def first_release(bundle, tmp_path):
     """Its plugin graph holds the layer's body too."""
     files = {name: bundle.read(name) for name in bundle.manifest.files}
-    files["model.onnx"] = fusion.attach_bodies(onnx.load_from_string(files["model.onnx"])).SerializeToString()
+    files["model.onnx"] = graphs.serialize(variants.attach_bodies(graphs.parse(files["model.onnx"])))
     with publishing(tmp_path / "old") as draft:
         write_bundle(draft, replace(bundle.manifest, files={}), files)
     return Bundle.open(tmp_path / "old")
@@ -60,21 +62,20 @@ def test_a_users_plugin_runs_and_no_function_is_left_to_capture_a_name(orin, tmp
     builds.run(*builds.compile_on_cpu(builds.SOURCES / "example" / "snake.cu", tmp_path / "snake.o"))
     builds.link_with_driver([tmp_path / "snake.o"], library, "acme")
     assert not np.allclose(engine_outputs(model, FEED)["y"], EXPECTED)
-    np.testing.assert_allclose(engine_outputs(fusion.without_plugins(model), FEED)["y"], EXPECTED, atol=1e-5)
+    inlined = ir.to_proto(variants.without_plugins(graphs.from_proto(model)))
+    np.testing.assert_allclose(engine_outputs(inlined, FEED)["y"], EXPECTED, atol=1e-5)
     assert not orin.noted("plugin")
-    plugins = Plugins([library])
-    np.testing.assert_allclose(
-        engine_outputs(fusion.with_plugins(model), FEED, plugins=plugins)["y"], EXPECTED, atol=1e-5
-    )
+    plugins, with_plugin = Plugins([library]), ir.to_proto(variants.with_plugins(graphs.from_proto(model)))
+    np.testing.assert_allclose(engine_outputs(with_plugin, FEED, plugins=plugins)["y"], EXPECTED, atol=1e-5)
     assert (len(plugins.layers), orin.noted("plugin")[-1]["name"]) == (1, "Snake")
 
 
 def test_a_layer_that_is_named_like_an_operator_is_refused():
     with pytest.raises(InputError, match="Mish is named like an ONNX operator"):
-        fusion.with_plugins(onnx.parser.parse_model(USERS.replace("Snake", "Mish")))
+        variants.with_plugins(ir.from_onnx_text(USERS.replace("Snake", "Mish")))
 
 
-@pytest.mark.parametrize("layer", EXAMPLES)
+@pytest.mark.parametrize("layer", LAYERS)
 def test_each_layer_reaches_its_plugin(orin, tmp_path, layer):
     bundle, feed = plugin_bundle(layer, tmp_path / layer), {"image": np.random.default_rng(0).random((1, 3, 16, 16))}
     with_plugin, without = (onnx.load_from_string(bundle.read(graph.file)) for graph in bundle.manifest.graphs)
@@ -102,7 +103,7 @@ def test_without_the_library_the_engine_says_so_and_is_a_fallback_once_the_libra
 def test_doctor_passes_a_plugin_only_if_the_inspector_lists_it(orin, monkeypatch, fault):
     orin.install_plugins()
     orin.set(faults={"*": fault})
-    monkeypatch.setattr(full_check, "LAYERS", {"RealFft2": full_check.LAYERS["RealFft2"]})
+    monkeypatch.setattr(full_check, "LAYERS", {"RealFft2": LAYERS["RealFft2"]})
     monkeypatch.setattr(full_check, "_PRECISIONS", ())
     [finding] = full_check.run_full_check(True, silent)
     assert (finding.status == "problem") == ("does not list the plugin layer" in finding.text) == bool(fault)
