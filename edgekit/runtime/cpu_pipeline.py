@@ -13,7 +13,7 @@ from edgekit.backends.executor import CpuExecutor, Tensors
 from edgekit.bundle import ModelSpec
 from edgekit.errors import EdgekitError, InputError
 from edgekit.runtime.concurrency import BatchThread, Lock
-from edgekit.runtime.frames import CheckedSample, Frame, host_array, on_a_gpu
+from edgekit.runtime.frames import CheckedSample, Frame, crops, host_array, on_a_gpu
 from edgekit.runtime.inference import CLOSE_SECONDS, Batch, batches, check_fits, closed_error, postprocess_batch
 from edgekit.runtime.preprocess import blank_feed, fill_row, without_yuv
 from edgekit.tasks.registry import task_for
@@ -87,11 +87,11 @@ class CpuPipeline(Generic[Result]):
 
     def run_regions(self, sample: CheckedSample, regions: Sequence[Region], options: CallOptions) -> list[Result]:
         """Return each region's result."""
-        return [result for batch in self._crops(sample, regions) for result in self.run(batch, options)]
+        return [result for batch in self._region_batches(sample, regions) for result in self.run(batch, options)]
 
     def run_regions_raw(self, sample: CheckedSample, regions: Sequence[Region]) -> list[Tensors]:
         """Return each region's network outputs."""
-        return [outputs for batch in self._crops(sample, regions) for outputs in self.run_raw(batch)]
+        return [outputs for batch in self._region_batches(sample, regions) for outputs in self.run_raw(batch)]
 
     def stage_times(self, sample: CheckedSample, options: CallOptions, runs: int) -> dict[str, list[float]]:
         """Time preprocessing, the network and postprocessing."""
@@ -139,13 +139,6 @@ class CpuPipeline(Generic[Result]):
         outputs = network.infer(feed, len(batch), self.task.optional_inputs(options))
         return postprocess_batch(self.task, outputs, batch, options)
 
-    def _crops(self, sample: CheckedSample, regions: Sequence[Region]) -> Iterator[Batch]:
-        whole = [without_yuv(one) if isinstance(one, Frame) else one for one in sample]
-        crops = [
-            [
-                Frame(one.pixels[y : y + h, x : x + w], one.format, w, h) if isinstance(one, Frame) else one
-                for one in whole
-            ]
-            for x, y, w, h in regions
-        ]
-        return batches(crops, self.task.spec.batch)
+    def _region_batches(self, sample: CheckedSample, regions: Sequence[Region]) -> Iterator[Batch]:
+        converted = [without_yuv(one) if isinstance(one, Frame) else one for one in sample]
+        return batches(crops(converted, regions), self.task.spec.batch)

@@ -14,7 +14,7 @@ from edgekit.bundle import ModelInput, Recipe, Scaling, TensorInput
 from edgekit.errors import InputError, option
 from edgekit.media.cameras import refuse_camera
 from edgekit.media.limits import MAX_SIDE
-from edgekit.tasks.task import FrameSize
+from edgekit.tasks.task import FrameSize, Region
 
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and pinned memory
 
@@ -59,6 +59,14 @@ def frame_size(sample: CheckedSample) -> FrameSize:
         if isinstance(one, Frame):
             return one.width, one.height
     return 0, 0
+
+
+def crops(sample: CheckedSample, regions: Sequence[Region]) -> list[CheckedSample]:
+    """Return a sample for each region of the frames, without copying. Tensors go whole to every region."""
+    return [
+        [one._replace(left=x, top=y, width=w, height=h) if isinstance(one, Frame) else one for one in sample]
+        for x, y, w, h in regions
+    ]
 
 
 def read_frame(source: Any, color: str, scaling: Scaling | None, adopt: Callable[[Any], Any]) -> Frame:

@@ -60,7 +60,7 @@ def without_yuv(frame: Frame) -> Frame:
 
 
 def _resized_planes(frame: Frame, recipe: Recipe, width: int, height: int) -> Sequence[NDArray[Any]]:
-    pixels = without_yuv(frame).pixels
+    pixels = without_yuv(frame).pixels[frame.top : frame.top + frame.height, frame.left : frame.left + frame.width]
     planes = _resize_and_split(pixels.reshape(frame.height, frame.width, -1), width, height)
     if frame.format == "gray":
         return [planes[0]] * recipe.channels

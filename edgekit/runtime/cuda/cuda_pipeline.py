@@ -17,7 +17,7 @@ from edgekit.errors import DeviceLostError, EdgekitError, InferenceError
 from edgekit.runtime.concurrency import Lock
 from edgekit.runtime.cuda.program import SLOTS, Program
 from edgekit.runtime.cuda.staging import Upload, new_input_buffer
-from edgekit.runtime.frames import CheckedSample, Frame, frame_size, host_array, on_a_gpu
+from edgekit.runtime.frames import CheckedSample, Frame, crops, frame_size, host_array, on_a_gpu
 from edgekit.runtime.inference import CLOSE_SECONDS, Batch, batches, check_fits, closed_error, postprocess_batch
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, Region, Result, Task
@@ -89,7 +89,7 @@ class CudaPipeline(Generic[Result]):
         """Return each region's result. One batch is staged while the one before it runs."""
 
         def run_crops() -> list[Result]:
-            submitted = [self.submit(batch, options) for batch in self._crops(sample, regions)]
+            submitted = [self.submit(batch, options) for batch in self._region_batches(sample, regions)]
             return [result for wait in submitted for result in wait()]
 
         return self._uploading.call(run_crops)
@@ -98,7 +98,7 @@ class CudaPipeline(Generic[Result]):
         """Return each region's network outputs."""
 
         def run_crops() -> list[Tensors]:
-            return [outputs for batch in self._crops(sample, regions) for outputs in self.run_raw(batch)]
+            return [outputs for batch in self._region_batches(sample, regions) for outputs in self.run_raw(batch)]
 
         return self._uploading.call(run_crops)
 
@@ -168,14 +168,9 @@ class CudaPipeline(Generic[Result]):
             raise closed_error(self.task)
         return self._program
 
-    def _crops(self, sample: CheckedSample, regions: Sequence[Region]) -> Iterator[Batch]:
+    def _region_batches(self, sample: CheckedSample, regions: Sequence[Region]) -> Iterator[Batch]:
         """Upload the frames, and return batches of their regions. Hold `_uploading` until those have run."""
-        whole = self._locked(self._upload, sample)
-        crops = [
-            [one._replace(left=x, top=y, width=w, height=h) if isinstance(one, Frame) else one for one in whole]
-            for x, y, w, h in regions
-        ]
-        return batches(crops, self.task.spec.batch)
+        return batches(crops(self._locked(self._upload, sample), regions), self.task.spec.batch)
 
     def _upload(self, sample: CheckedSample) -> CheckedSample:
         self._open_program()
