@@ -1,6 +1,5 @@
 """`edgekit verify`"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +20,7 @@ def command(
 ) -> None:
     """Check a bundle's files and run its self-test here. Says PASS or FAIL, and changes nothing."""
     from edgekit.runtime.loading import verify
-    from edgekit.runtime.verification import ADVICE
+    from edgekit.runtime.verification import failure_advice
 
     try:
         loaded, verdict = verify(bundle, device, allow_fallback)
@@ -38,7 +37,7 @@ def command(
                 graph=graph.file,
                 precision=graph.precision,
                 device=loaded.device,
-                checks=[asdict(check) for check in verdict.checks],
+                checks=[{"name": check.name, "passed": check.passed, "text": check.text} for check in verdict.checks],
                 not_checked=verdict.not_checked,
                 fallback=loaded.fallback,
                 warnings=loaded.warnings,
@@ -56,7 +55,7 @@ def command(
     if failed == ["fallback"]:
         console.note("Add --allow-fallback to accept this engine.")
     elif failed:
-        console.note(ADVICE)
+        console.note(failure_advice())
     raise typer.Exit(0 if verdict.passed else 1)
 
 

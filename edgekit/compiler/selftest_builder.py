@@ -1,48 +1,57 @@
-"""Making a bundle's self-test: its frames, and each graph variant's expected results and limits.
+"""Making a bundle's self-test: its samples, and each graph variant's expected results and limits.
 
-Variants of one kind of arithmetic, float or INT8, are all right answers to each other, and so is a coarsely rounded
-copy. The largest distance among those sets the limits. Known faults are then planted, and their results stored.
+Variants with one kind of arithmetic, float or INT8, are all right answers to each other, and so is a coarsely rounded
+copy. The largest distance among those sets the limits. Known faults are then simulated, and their results stored.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations, permutations
 from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from edgekit import graphs
 from edgekit.backends.executor import Sample
-from edgekit.bundle import ModelSpec
+from edgekit.bundle import ModelSpec, Recipe
+from edgekit.compare.comparator import NO_OBJECTS, Objects
 from edgekit.compare.output_summary import Distances, Summary, spreads_of
-from edgekit.compare.selftest import ERROR_FLOOR, THRESHOLD, Expected, Reference, SelfTest, output_limit
-from edgekit.compiler.coarse_rounding import with_coarse_rounding
-from edgekit.compiler.frame_search import search_frames
+from edgekit.compare.selftest import (
+    ERROR_FLOOR,
+    Expected,
+    Reference,
+    SampleRun,
+    SelfTest,
+    output_limit,
+    squared_distance,
+)
 from edgekit.compiler.network import Network, Samples
-from edgekit.compiler.synthetic import generated_frame, generated_tensors, saturated_frame, toned_like
-from edgekit.errors import VerificationError
+from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, search_frames, toned_like, with_images
+from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress, silent
-from edgekit.runtime.verification import LEAST_OBJECTS, Result, matching_scores, squared_distance
-from edgekit.tasks.detection.decode import Floats
-from edgekit.tasks.detection.detections import Detections
-from edgekit.tasks.detection.postprocess import postprocess
-from edgekit.tasks.task import CallOptions
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import DecodeFunction
 
 Arithmetic = Literal["float", "int8", "dla"]
 
 # TF32 and FP16 keep 10 bits. Two fewer, or four times their error, also covers sums that are accumulated in FP16.
 # In INT8 any small change alters the rounding of all later layers, so a second copy is a second sample of that error.
 _MANTISSA_BITS: dict[Arithmetic, tuple[int, ...]] = {"float": (8,), "int8": (8, 7), "dla": (8,)}
+_FLOAT32_BITS = 23
+_ROUNDED_INPUTS = {"Conv": 2, "ConvTranspose": 2, "Einsum": 2, "Gemm": 2, "MatMul": 2, "QuantizeLinear": 1}
+
 # A fault is recognisable if right runs' squared distance from it is this many times their distance from each other.
 _DISTINCT = 1.5
-_STARTS = 12
-_PATTERNS = 2
+_PATTERNS = 2  # the first samples, on which the faults are simulated
+_SEARCH_STARTS = 12
 _CLASS_FLOOR = 0.02
-_CLEAR_SCORE = THRESHOLD + 0.05
 
+_SWAPPED_COLOURS = "red and blue swapped"
 _FRAME_FAULTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
-    "red and blue swapped": lambda frame: np.ascontiguousarray(frame[..., ::-1]),
+    _SWAPPED_COLOURS: lambda frame: np.ascontiguousarray(frame[..., ::-1]),
     "the input halved": lambda frame: (frame / 2).astype(frame.dtype),
     "the input shifted right": lambda frame: np.roll(frame, 4, axis=1),
     "the input shifted down": lambda frame: np.roll(frame, 4, axis=0),
@@ -50,98 +59,105 @@ _FRAME_FAULTS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 class _Simulated(NamedTuple):
-    """What a network gives on one frame."""
+    """What a network gives for one sample."""
 
     summary: Summary
-    found: Detections | None
+    decoded: object | None  # the task's result, if the self-test expects objects in it
 
 
-Run = Sequence[_Simulated]
+_Run = Sequence[_Simulated]
 
 
 @dataclass
-class _Runs:
-    """Of one kind of arithmetic."""
+class _ArithmeticRuns:
+    """The runs of all networks with one kind of arithmetic."""
 
-    variants: dict[str, Run] = field(default_factory=dict)  # by file
-    others: list[Run] = field(default_factory=list)  # right too, and not in the bundle
-    faulty: dict[str, Run] = field(default_factory=dict)  # the first variant's, on the patterns
+    variants: dict[str, _Run] = field(default_factory=dict)  # by file
+    others: list[_Run] = field(default_factory=list)  # right too, and not in the bundle
+    faulty: dict[str, _Run] = field(default_factory=dict)  # the first variant's, on the patterns
 
 
 class SelfTestBuilder:
-    """Keeps only summaries, so that each network can be freed once it has been added."""
+    """Collects each graph variant's results. It keeps only summaries, so a network can be freed once it is added."""
 
-    def __init__(self, spec: ModelSpec, frames: Samples) -> None:
-        self._spec, self._frames = spec, frames
-        self._arithmetics: dict[Arithmetic, _Runs] = {}
+    def __init__(self, spec: ModelSpec, samples: Samples, decode: DecodeFunction | None = None) -> None:
+        self._spec, self._samples, self._comparator = spec, samples, task_for(spec, decode).comparator
+        self._arithmetics: dict[Arithmetic, _ArithmeticRuns] = {}
 
     @classmethod
     def for_network(
         cls, network: Network, real: Samples = (), kept: Samples = (), progress: Progress = silent
     ) -> "SelfTestBuilder":
-        """With generated frames, which take only their average colour and contrast from `real`, and with `kept`."""
-        return cls(network.spec, [*_generated(network, real, progress), *(_shrunk(network.spec, one) for one in kept)])
+        """Start a self-test on generated samples and on `kept`. From `real` it takes only colour and contrast."""
+        spec = network.spec
+        shrunk = (with_images(spec, one, map(_shrunk, images_of(spec, one), spec.recipes)) for one in kept)
+        return cls(spec, [*_generate_samples(network, real, progress), *shrunk], network.decode)
 
     def add(self, files: Sequence[str], arithmetic: Arithmetic, simulated: Network) -> None:
-        """`simulated` computes on the CPU what these graph files do on a device. With no files it only sets limits."""
-        group = self._arithmetics.setdefault(arithmetic, _Runs())
-        is_first, run = not group.variants, self._simulate(simulated, self._frames)
+        """Run `simulated`, which computes on the CPU what these graph files do on a device.
+
+        With no files, it only widens the limits.
+        """
+        group = self._arithmetics.setdefault(arithmetic, _ArithmeticRuns())
+        is_first, run = not group.variants, self._simulate(simulated, self._samples)
         if files:
             group.variants |= dict.fromkeys(files, run)
         else:
             group.others.append(run)
-        if not is_first:
-            simulated.unload()
-            return
-        for fault, change in self._faults():
-            changed = [[change(frame) for frame in images] for images in self._frames[:_PATTERNS]]
-            group.faulty[fault] = self._simulate(simulated, changed)
+        if is_first:
+            group.faulty |= {fault: self._simulate(simulated, samples) for fault, samples in self._faulty_patterns()}
         simulated.unload()
-        for bits in _MANTISSA_BITS[arithmetic]:
-            coarse = with_coarse_rounding(simulated, bits)
-            group.others.append(self._simulate(coarse, self._frames))
+        for bits in _MANTISSA_BITS[arithmetic] if is_first else ():
+            coarse = _with_coarse_rounding(simulated, bits)
+            group.others.append(self._simulate(coarse, self._samples))
             coarse.unload()
             del coarse
 
     def build(self) -> SelfTest:
+        """Return the self-test of all the variants added."""
         runs = [run for one in self._arithmetics.values() for run in (*one.variants.values(), *one.others)]
         # FP16 is safe for real frames, and a generated one can still overflow it.
-        usable = [frame for frame in range(len(self._frames)) if all(run[frame].summary.finite for run in runs)]
+        usable = [index for index in range(len(self._samples)) if all(run[index].summary.finite for run in runs)]
         if not usable:
             raise VerificationError(
                 "The model gives NaN or infinite values on every generated input, so no self-test can be made."
-                " Pass --calib and --keep-frames 2, or convert with --precision fp32."
+                f" Pass {option('calib')} and {option('keep_frames', 2)}, or convert with"
+                f" {option('precision', 'fp32')}."
             )
         references: dict[str, Reference] = {}
         for group in self._arithmetics.values():
             references |= self._references(group, usable)
-        return SelfTest([self._frames[frame] for frame in usable], references)
+        return SelfTest([self._samples[index] for index in usable], references)
 
-    def _faults(self) -> Iterator[tuple[str, Callable[[NDArray[Any]], NDArray[Any]]]]:
-        recipes = self._spec.recipes
+    def _faulty_patterns(self) -> Iterator[tuple[str, Samples]]:
+        """Yield each fault that can show in the model's images, and the patterns with that fault."""
+        spec, patterns = self._spec, self._samples[:_PATTERNS]
         for fault, change in _FRAME_FAULTS.items():
-            if recipes and not (fault.startswith("red") and all(recipe.color == "gray" for recipe in recipes)):
-                yield fault, change
+            if any(fault != _SWAPPED_COLOURS or recipe.color != "gray" for recipe in spec.recipes):
+                yield fault, [with_images(spec, one, map(change, images_of(spec, one))) for one in patterns]
 
-    def _simulate(self, network: Network, frames: Samples) -> Run:
-        results = []
-        for images in frames:
-            outputs = network.run(images)
-            summary, found = Summary.of(self._spec, outputs), None
-            if self._spec.head and not network.decode and summary.finite:
-                found = postprocess(outputs, self._spec, CallOptions(conf=THRESHOLD), images[0].shape[1::-1])
-            results.append(_Simulated(summary, found))
-        return results
+    def _simulate(self, network: Network, samples: Samples) -> _Run:
+        run = []
+        for sample in samples:
+            outputs = network.run(sample)
+            summary = self._comparator.summarize(outputs)
+            decoded = self._comparator.decode_for_self_test(outputs, sample) if summary.finite else None
+            run.append(_Simulated(summary, decoded))
+        return run
 
-    def _references(self, group: _Runs, frames: Sequence[int]) -> dict[str, Reference]:
-        runs = [[run[frame] for frame in frames] for run in (*group.variants.values(), *group.others)]
+    def _expected_objects(self, runs: Sequence[_Simulated]) -> Objects:
+        decoded = [one.decoded for one in runs if one.decoded is not None]
+        return self._comparator.expected_objects(decoded) if decoded else NO_OBJECTS
+
+    def _references(self, group: _ArithmeticRuns, usable: Sequence[int]) -> dict[str, Reference]:
+        runs = [[run[index] for index in usable] for run in (*group.variants.values(), *group.others)]
         spreads = spreads_of([one.summary for one in runs[0]])
         limits = _limits(runs, spreads)
-        objects = [_clear_objects([one.found for one in frame]) for frame in zip(*runs, strict=True)]
+        objects = [self._expected_objects(on_sample) for on_sample in zip(*runs, strict=True)]
 
-        def expected(run: Run, faults: Sequence[str]) -> list[Expected]:
+        def expected(run: _Run, faults: Sequence[str]) -> list[Expected]:
             faulty = [
-                {one: group.faulty[one][frame].summary for one in faults if frame < _PATTERNS} for frame in frames
+                {one: group.faulty[one][index].summary for one in faults if index < _PATTERNS} for index in usable
             ]
             return [Expected(one.summary, limits[at], *objects[at], faulty[at]) for at, one in enumerate(run)]
 
@@ -151,69 +167,51 @@ class SelfTestBuilder:
 
         def is_recognisable(fault: str) -> bool:
             for reference, other in permutations(runs, 2):
-                pairs = zip(expected(reference, [fault]), other, strict=True)
-                results = [Result(one, simulated.summary, None) for one, simulated in pairs]
-                rounding = squared_distance(results, spreads)
-                if not max(_DISTINCT * rounding, least) < squared_distance(results, spreads, fault) < np.inf:
+                pairs = list(map(SampleRun, expected(reference, [fault]), (one.summary for one in other)))
+                rounding = squared_distance(pairs, spreads)
+                if not max(_DISTINCT * rounding, least) < squared_distance(pairs, spreads, fault) < np.inf:
                     return False
             return True
 
         known = list(filter(is_recognisable, group.faulty))
-        not_checked = list(self._without_objects(sum(len(xyxy) for xyxy, _ in objects)))
+        not_checked = self._comparator.not_self_tested(sum(len(xyxy) for xyxy, _ in objects))
         if missed := [fault for fault in group.faulty if fault not in known]:
             not_checked.append(f"faults that change this network no more than rounding does: {', '.join(missed)}")
         return {
             file: Reference(expected(run, known), not_checked) for file, run in zip(group.variants, runs, strict=False)
         }
 
-    def _without_objects(self, objects: int) -> Iterator[str]:
-        if self._spec.task == "detect" and not self._spec.head:
-            yield "detections, since the model has a decode function of its own"
-        elif self._spec.task == "detect" and objects < LEAST_OBJECTS:
-            yield (
-                "detections, since the model finds too few clear objects in the test frames."
-                " Convert with --calib and --keep-frames to add frames of your own"
-            )
 
-
-def _generated(network: Network, real: Samples, progress: Progress) -> list[Sample]:
-    """Patterns of the input's own size, on which faults show most; for a detector, also frames with objects."""
+def _generate_samples(network: Network, real: Samples, progress: Progress) -> list[Sample]:
+    """Return patterns of the input's own size, on which faults show most; for a detector, also frames with objects."""
     spec = network.spec
-    if spec.tensors:
-        return generated_tensors(spec.tensors)
-    inputs, width, height = len(spec.recipes), spec.recipes[0].width, spec.recipes[0].height
+    if not spec.recipes:
+        return generated_for(spec)
 
-    def samples(draw: Callable[[int, int, int], NDArray[np.uint8]], sizes: Sequence[tuple[int, int]]) -> list[Sample]:
-        """Every second one is toned like the real frames, whose range INT8 is calibrated for."""
-        drawn: list[Sample] = [
-            [draw(case * inputs + one, *size) for one in range(inputs)] for case, size in enumerate(sizes)
-        ]
+    def half_toned(samples: list[Sample]) -> list[Sample]:
+        """Tone every second sample like the real frames, whose range INT8 is calibrated for."""
         if real:
-            drawn[1::2] = toned_like(drawn[1::2], real)
-        return drawn
+            samples[1::2] = toned_like(spec, samples[1::2], real)
+        return samples
 
-    patterns = samples(saturated_frame, [(width, height)] * _PATTERNS)
-    if spec.task != "detect":
+    width, height = spec.recipes[0].width, spec.recipes[0].height
+    patterns = half_toned(generated_for(spec, [(width, height)] * _PATTERNS, saturated_frame))
+    if not task_for(spec).comparator.finds_objects:
         return patterns
     # Wide and tall, and smaller than the input, so that resizing and both kinds of padding are tested.
     wide, tall = (round(0.8 * width), round(0.6 * height)), (round(0.6 * width), round(0.8 * height))
-    starts = samples(generated_frame, [wide, wide, tall, tall] * (_STARTS // 4))
+    starts = half_toned(generated_for(spec, [wide, wide, tall, tall] * (_SEARCH_STARTS // 4)))
     return [*patterns, *search_frames(network, starts, progress)]
 
 
-def _shrunk(spec: ModelSpec, images: Sample) -> Sample:
-    """A large frame is stored at the size at which the network sees it."""
-    if spec.tensors:
-        return images
-    sizes = [recipe.place(*frame.shape[1::-1])[2:] for frame, recipe in zip(images, spec.recipes, strict=True)]
-    return [
-        cv2.resize(frame, size) if size[0] < frame.shape[1] else frame
-        for frame, size in zip(images, sizes, strict=True)
-    ]
+def _shrunk(frame: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
+    """Shrink a large frame to the size at which the network sees it."""
+    size = recipe.place(*frame.shape[1::-1])[2:]
+    return cv2.resize(frame, size) if size[0] < frame.shape[1] else frame
 
 
-def _limits(runs: Sequence[Run], spreads: dict[str, float]) -> list[Distances]:
-    """For each frame. One on which the runs agree by luck gets the limits of a typical frame."""
+def _limits(runs: Sequence[_Run], spreads: dict[str, float]) -> list[Distances]:
+    """Return each sample's limits. One on which the runs agree by luck gets the limits of a typical sample."""
     distances = [
         [Distances.between(first.summary, second.summary, spreads) for first, second in combinations(frame, 2)]
         for frame in zip(*runs, strict=True)
@@ -238,16 +236,40 @@ def _limits(runs: Sequence[Run], spreads: dict[str, float]) -> list[Distances]:
 
 
 def _margin(values: int) -> float:
-    """Twice the measured error, and more where it was measured on so few values that chance matters."""
+    """Return the factor on a measured error: 2, and more where it rests on so few values that chance matters."""
     return 2 + 4 / max(values, 1) ** 0.5
 
 
-def _clear_objects(runs: Sequence[Detections | None]) -> tuple[Floats, NDArray[np.int64]]:
-    """Those that every run finds, with scores further above the threshold than they are apart."""
-    found = [one for one in runs if one is not None]
-    if not found:
-        return np.empty((0, 4), np.float32), np.empty(0, np.int64)
-    xyxy, class_id = found[0].xyxy, found[0].class_id
-    scores = np.array([matching_scores(xyxy, class_id, one) for one in found])
-    clear = scores.min(axis=0) - np.ptp(scores, axis=0) > _CLEAR_SCORE
-    return xyxy[clear], class_id[clear]
+def _with_coarse_rounding(network: Network, mantissa_bits: int) -> Network:
+    """Return a copy that rounds more coarsely than any right engine, and so shows how far one can stray.
+
+    It rounds the float operands of convolutions and matrix products, and activations that are about to be quantized.
+    """
+    model, splitter = graphs.edit(network.model), np.float32(2 ** (_FLOAT32_BITS - mantissa_bits) + 1)
+    rounded: dict[ir.Value, ir.Value] = {}
+    for node in list(model.graph):
+        for index, value in enumerate(node.inputs[: _ROUNDED_INPUTS.get(node.op_type, 0)]):
+            if value and value.dtype == ir.DataType.FLOAT and not _is_exact(node, value):
+                if value not in rounded:
+                    rounded[value] = _rounded(model.graph, value, splitter)
+                node.replace_input_with(index, rounded[value])
+    return replace(network, model=graphs.finish(model))
+
+
+def _is_exact(node: ir.Node, value: ir.Value) -> bool:
+    """Tell whether all engines agree on an operand: a weight to be quantized, or a dequantized integer."""
+    if node.op_type == "QuantizeLinear":
+        return graphs.constant(value) is not None
+    return graphs.is_op(value.producer(), "DequantizeLinear")
+
+
+def _rounded(graph: ir.Graph, value: ir.Value, splitter: np.float32) -> ir.Value:
+    """Round by Veltkamp's splitting, which needs only arithmetic and so works in any opset and at any magnitude."""
+    name = f"{value.name}.coarse"
+    weights = graphs.constant(value)
+    if weights is not None:
+        scaled_weights = weights * splitter
+        return graphs.add_constant(graph, name, scaled_weights - (scaled_weights - weights))
+    factor = graphs.add_constant(graph, f"{name}.splitter", np.array(splitter))
+    scaled = graphs.add_node(graph, f"{name}.scaled", "Mul", [value, factor])
+    return graphs.add_node(graph, name, "Sub", [scaled, graphs.add_node(graph, f"{name}.rest", "Sub", [scaled, value])])

@@ -10,13 +10,12 @@ from edgekit.backends.tensorrt import engine_cache
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.backends.tensorrt.tensorrt_backend import BUILD_ON_THE_DEVICE, TensorRTBackend
 from edgekit.bundle import Bundle, GraphVariant, Recipe
-from edgekit.compare.selftest import SelfTest
 from edgekit.device import find_gpu
 from edgekit.errors import EngineError
 from edgekit.progress import Progress, silent
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import CheckedSample, describe
-from edgekit.runtime.verification import run_self_test
+from edgekit.runtime.verification import read_self_test, require_pass, run_self_test
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 
@@ -51,7 +50,7 @@ def refuse_fallback(bundle: Bundle, dla: int | None = None) -> None:
 
 def verify_engine(bundle: Bundle, graph: GraphVariant, loader: GpuLoader) -> VerificationRun:
     """Self-test and time a new engine, with host frames copied and then mapped. The build's child process calls it."""
-    spec, self_test = bundle.manifest.spec, SelfTest.read(bundle)
+    spec, self_test = bundle.manifest.spec, read_self_test(bundle)
     width, height = spec.frame or _USUAL_FRAME
     sample = [
         describe(np.full((height, width, 3), one.pad, np.uint8)) if isinstance(one, Recipe) else tensor
@@ -61,14 +60,14 @@ def verify_engine(bundle: Bundle, graph: GraphVariant, loader: GpuLoader) -> Ver
     for mapped in (False, True):
         pipeline = CudaPipeline(loader.gpu, loader.load_executor, task_for(spec), CallOptions(), mapped=mapped)
         try:
-            verdicts[mapped] = run_self_test(self_test, spec, graph, pipeline).require()
+            verdicts[mapped] = require_pass(run_self_test(self_test, graph, pipeline))
             times = _stage_times(pipeline, sample)
         finally:
             pipeline.close()
         medians[mapped] = {stage: statistics.median(seconds) for stage, seconds in times.items()}
     mapped = min(medians, key=lambda way: medians[way]["upload"] + medians[way]["preprocess"])
     network_ms = 1000 * min(stages["network"] for stages in medians.values())
-    return VerificationRun(verdicts[mapped].error, network_ms, mapped, str(verdicts[mapped]))
+    return VerificationRun(verdicts[mapped].loss, network_ms, mapped, str(verdicts[mapped]))
 
 
 def _stage_times(pipeline: CudaPipeline[Any], sample: CheckedSample) -> dict[str, list[float]]:

@@ -11,10 +11,10 @@ from edgekit.backends.defaults import default_backend
 from edgekit.backends.onnx_runtime import OfflineCoresError, Session
 from edgekit.bundle import Bundle, GraphVariant, with_one_version
 from edgekit.bundle.reader import ManifestChangedError
-from edgekit.compare.selftest import SelfTest
+from edgekit.compare.comparison import Check, Comparison
 from edgekit.runtime.cpu_pipeline import CpuPipeline
 from edgekit.runtime.inference import Pipeline, check_fits
-from edgekit.runtime.verification import Check, Verdict, run_self_test
+from edgekit.runtime.verification import read_self_test, require_pass, run_self_test
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, Result, Task
 
@@ -70,10 +70,10 @@ def _load_graph(bundle: Bundle, backend: Backend, build: bool) -> LoadedGraph:
 
 def verify(
     source: str | os.PathLike[str] | Bundle, device: str | Backend = "auto", allow_fallback: bool = False
-) -> tuple[Loaded[Any], Verdict]:
+) -> tuple[Loaded[Any], Comparison]:
     """Check every file, and self-test what a runner would load. Return that, closed, and the verdict."""
 
-    def verify_version(bundle: Bundle) -> tuple[Loaded[Any], Verdict]:
+    def verify_version(bundle: Bundle) -> tuple[Loaded[Any], Comparison]:
         bundle.check_files()
         backend = device if isinstance(device, Backend) else default_backend(device)
         loaded = load(bundle, backend, task_for(bundle.manifest.spec), CallOptions(), build=False)
@@ -91,9 +91,8 @@ def verify(
 
 def self_test(bundle: Bundle, loaded: Loaded[Any]) -> None:
     """Raise VerificationError unless what is loaded passes the bundle's self-test."""
-    _verdict(bundle, loaded).require()
+    require_pass(_verdict(bundle, loaded))
 
 
-def _verdict(bundle: Bundle, loaded: Loaded[Any]) -> Verdict:
-    spec, detect = bundle.manifest.spec, not loaded.pipeline.task.decode
-    return run_self_test(SelfTest.read(bundle), spec, loaded.graph, loaded.pipeline, detect)
+def _verdict(bundle: Bundle, loaded: Loaded[Any]) -> Comparison:
+    return run_self_test(read_self_test(bundle), loaded.graph, loaded.pipeline)

@@ -19,6 +19,7 @@ from edgekit.compare.selftest import SelfTest
 from edgekit.compiler.network import Network
 from edgekit.errors import BundleError, InputError, VerificationError
 from edgekit.runtime.preprocess import feed_of
+from edgekit.runtime.verification import read_self_test
 from edgekit.serving.serving_model import BOXES, CLASSES, INPUT, SCORES, build_serving_model
 from edgekit.tasks.detection.postprocess import postprocess
 from edgekit.tasks.task import CallOptions
@@ -60,7 +61,7 @@ def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> Pa
     graph = min(usable, key=lambda graph: graph.precision == "int8")
     network = graphs.at_least_opset(graphs.parse(bundle.read(graph.file)), _OPSET)
     candidates = build_serving_model(network, spec, None)
-    boxes_checked = _check(candidates, Network(network, spec), SelfTest.read(bundle))
+    boxes_checked = _check(candidates, Network(network, spec), read_self_test(bundle))
     if target == "triton":
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle.path.stem)
         files = _triton_files(name, build_serving_model(network, spec, conf), spec)

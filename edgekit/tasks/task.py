@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 from edgekit.backends.executor import Tensors, TensorType
 from edgekit.bundle import Head, ModelSpec, Recipe
+from edgekit.compare.comparator import Comparator
+from edgekit.compare.comparison import CONF_THRESHOLD
 
 if TYPE_CHECKING:
     from edgekit.backends.cuda.gpu import Gpu
@@ -31,7 +33,7 @@ DecodeFunction = Callable[[Tensors], tuple[ArrayLike, ArrayLike]]
 class CallOptions(NamedTuple):
     """The postprocessing settings of one call. A task ignores those that it has no use for."""
 
-    conf: float = 0.25
+    conf: float = CONF_THRESHOLD
     iou: float | None = None  # None: the head's own
     max_det: int = 300
     multi_label: bool = False
@@ -96,6 +98,11 @@ class Task(ABC, Generic[Result]):
 
         The result is in the pixels of a frame of that size or, with none, in those of the network's input.
         """
+
+    @property
+    @abstractmethod
+    def comparator(self) -> Comparator[Any, Any]:
+        """What compares two networks with this spec."""
 
     def cuda_stage(self, gpu: "Gpu", buffers: GpuBuffers, options: CallOptions) -> CudaStage[Result] | None:
         """Build the same postprocessing for a GPU, sized for `options`. With None, `postprocess` is used there too."""

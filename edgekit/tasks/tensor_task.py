@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import TensorOutput
+from edgekit.compare.comparator import Comparator
 from edgekit.errors import InferenceError, option
 from edgekit.tasks.task import CallOptions, FrameSize, Task
 
@@ -24,6 +25,13 @@ class TensorTask(Task[Arrays]):
     def unbatched(self) -> bool:
         """Whether the source model's tensors have no batch axis."""
         return cast(TensorOutput, self.spec.output).unbatched
+
+    @property
+    def comparator(self) -> Comparator[Any, Any]:
+        """The comparator of raw tensors."""
+        from edgekit.compare.tensor_comparator import TensorComparator
+
+        return TensorComparator(self.spec)
 
     def postprocess(self, outputs: Tensors, options: CallOptions, frame_size: FrameSize | None = None) -> Arrays:
         """Return the outputs as they are. `stack` checks them, since on a GPU each check is a wait."""

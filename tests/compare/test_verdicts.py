@@ -5,9 +5,9 @@ import pytest
 
 import edgekit
 from edgekit import sample
+from edgekit.compare.comparison import Check, Comparison
 from edgekit.errors import InferenceError
 from edgekit.runtime import loading
-from edgekit.runtime.verification import Check, Verdict
 from edgekit.tasks.detection import detection_task
 from tests.backends.variants import toy_with
 from tests.compare.engines import failed_checks, right_engine, verdict_on
@@ -83,6 +83,6 @@ def test_a_wrong_fallback_engine_is_not_offered_for_acceptance(orin, tmp_path, m
     orin.set(faults={"fp16": "refused"})
     run_cli("build", bundle.path)
     assert "Add --allow-fallback" in run_cli("verify", bundle.path).err
-    monkeypatch.setattr(loading, "run_self_test", lambda *_: Verdict((Check("outputs", False, "wrong"),), (), 1))
+    monkeypatch.setattr(loading, "run_self_test", lambda *_: Comparison([Check("outputs", False, "wrong")], 1, 1))
     code, _, err = run_cli("verify", bundle.path)
     assert (code, "Add --allow-fallback" in err, "computes something else" in err) == (1, False, True)

@@ -11,12 +11,12 @@ import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.compare.selftest import SelfTest
 from edgekit.compiler import fp16 as half
 from edgekit.compiler import passes
 from edgekit.compiler.passes import simplifier
 from edgekit.compiler.verify import check_same_detections
 from edgekit.errors import BundleError, VerificationError
+from edgekit.runtime.verification import read_self_test
 from tests.support.cli import run_cli
 from tests.support.nets import altered_sample, files_of
 
@@ -84,7 +84,7 @@ def test_the_command_takes_the_levers_together(scenes, tmp_path):
     assert "engine" in out
     bundle = edgekit.bundle.Bundle.open(tmp_path / "b")
     assert bundle.manifest.spec.names == sample.NAMES[:2]
-    *generated, (kept,) = SelfTest.read(bundle).images
+    *generated, (kept,) = read_self_test(bundle).images
     assert (len(generated), kept.shape) == (5, (180, 320, 3))
     together = detect(bundle)
     assert sum(map(len, together))
@@ -92,7 +92,7 @@ def test_the_command_takes_the_levers_together(scenes, tmp_path):
 
 
 def test_the_users_frames_stay_out_of_the_bundle(sample_bundle):
-    stored = [images[0] for images in SelfTest.read(sample_bundle).images]
+    stored = [images[0] for images in read_self_test(sample_bundle).images]
     assert len(stored) == 5
     assert not any(np.array_equal(frame, sample.scene(seed).image) for frame in stored for seed in (1, 2, 3))
 

@@ -9,9 +9,10 @@ from edgekit.backends.tensorrt.library import installed_module
 from edgekit.compiler.network import Network
 from edgekit.compiler.passes.batch import check_independent
 from edgekit.compiler.passes.frame import cropped
-from edgekit.compiler.verify import Results, check_same_detections, count
+from edgekit.compiler.verify import Results
 from edgekit.media.images import find_images, read_image
 from tests.support.converted import MAIN_MODELS, few_frames, int8_bundle
+from tests.support.matching import check_same_detections, count
 
 needs_a_builder = pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
 
@@ -48,7 +49,7 @@ def test_a_fitted_static_export_equals_the_dynamic_one(data, wide_frames, tmp_pa
     )
     assert static.manifest.spec.recipes[0].shape == (3, 384, 640)
     assert "compute boxes lazily (CPU)" in static.manifest.report["rewrites"]
-    expected = Results.of(first_graph(dynamic), wide_frames).found
+    expected = [one.decoded for one in Results.of(first_graph(dynamic), wide_frames).observations]
     assert count(expected) > 10
     with edgekit.Detector(static.path, conf=0.2, device="cpu") as detector:
         check_same_detections(expected, detector([images[0] for images in wide_frames]))
@@ -69,6 +70,6 @@ def test_a_static_export_takes_a_frame_a_batch_and_classes(model, classes, shape
     bundle = edgekit.convert(source, tmp_path / "b", "fp32", frame=FULL_HD, batch=3, classes=classes, build=False)
     network = first_graph(bundle)
     assert (network.spec.recipes[0].shape, network.spec.batch, network.spec.names[0]) == (shape, 3, "person")
-    assert count(Results.of(network, wide_frames).found)
+    assert any(one.objects for one in Results.of(network, wide_frames).observations)
     check_independent(network, wide_frames)
     assert_every_gpu_graph_builds(bundle)

@@ -13,7 +13,6 @@ from edgekit import graphs
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.bundle import Bundle
-from edgekit.compiler.verify import check_same_detections
 from edgekit.evaluation import Labels, score
 from edgekit.layers import variants
 from edgekit.runtime.preprocess import feed_of
@@ -27,6 +26,7 @@ from engines.networks.heads.anchored import AnchorHead, CascadeHead
 from engines.training.sources import generated
 from engines.weights import FOLDER, Trained
 from tests.support.layer_table import built_input_types
+from tests.support.matching import check_same_detections
 
 LAYERS = {"dci-net": {"DySample"}, "ff-yolo": set(), "ds-myolo": {"SelectiveScan2d"}, "madenet": {"AffineSample"}}
 CONF = 0.15  # below the threshold that is judged, so that a borderline detection has its partner

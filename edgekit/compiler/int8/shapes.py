@@ -11,8 +11,8 @@ from edgekit.backends.executor import Tensors
 from edgekit.bundle import Head, ModelSpec
 from edgekit.tasks.detection.decode import Candidates, Floats, Indices
 from edgekit.tasks.detection.extras import MaskLogits, Survivors, corners_of, gather, keypoints_of
+from edgekit.tasks.detection.matching import keypoint_similarity
 from edgekit.tasks.detection.nms import rotated_iou, suppress
-from edgekit.tasks.detection.similarity import keypoint_similarity
 
 _OUTLINE_ERROR = 0.15  # the overlap that a right oriented box lacks against its label
 

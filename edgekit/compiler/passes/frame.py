@@ -1,47 +1,58 @@
-"""Fitting the input to the camera, so that the network spends nothing on padding."""
+"""Fitting the input to the camera's frames, so that the network spends nothing on padding, and checking the result."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edgekit.backends.executor import Sample
-from edgekit.bundle import Head, Level, Recipe, Span
+from edgekit.bundle import Head, Level, ModelSpec, Recipe, Span
+from edgekit.compare.comparison import EXACT, RESIZED, Check, Comparison
+from edgekit.compare.output_summary import rms, spread
 from edgekit.compiler.calibration.lazy import mapped
-from edgekit.compiler.heads import Analysis
-from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.passes.shapes import with_input_shapes
-from edgekit.compiler.verify import Results, check_same_objects
-from edgekit.errors import ModelError
+from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, with_images
+from edgekit.compiler.verify import Results
+from edgekit.errors import ModelError, VerificationError, option
+from edgekit.tasks.detection.decode import channels_of, level_boxes
+from edgekit.tasks.registry import task_for
 
 Resize = Callable[[Network, tuple[int, int]], Network]
+
+Grid = NDArray[Any]
+"""Values by channel, row and column."""
 
 _USUAL_STRIDE = 32
 _FRAMES_CHECKED = 6
 
 
 def fitted_size(network: Network, frame: tuple[int, int]) -> tuple[int, int]:
-    """The smallest input that holds such a frame at the scale that it has now."""
-    recipe, head = network.spec.recipes[0], network.spec.head
+    """Return the smallest input that holds such a frame at the scale that it has now."""
+    recipe, step = network.spec.recipes[0], _largest_stride(network.spec)
     if recipe.fit == "stretch":
         raise ModelError("the model stretches frames, so there is no padding to remove")
-    strides = [round(max(level.stride)) for level in head.levels if level.rows > 1] if head else []
-    step = max([*strides, math.gcd(_USUAL_STRIDE, recipe.width, recipe.height)])
     picture = recipe.place(*frame)
     return min(recipe.width, -(-picture.width // step) * step), min(recipe.height, -(-picture.height // step) * step)
 
 
-def export_at_fitted_size(recognised: Analysis, network: Network, frame: tuple[int, int]) -> Network:
-    """For a source that takes any size."""
+def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int, int]) -> Network:
+    """Return the network at the fitted size, for a source model that takes any size."""
     old, size = network.spec.recipes[0], fitted_size(network, frame)
     if size == (old.width, old.height):
         return network
-    resized = recognised.resized(*size).network
+    resized = analysis.resized(*size).network
     return replace(resized, spec=replace(resized.spec, frame=frame))
 
 
 def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
-    """Raises ModelError, with the cause, where the result would not provably be the same network."""
+    """Rewrite a graph of a fixed size for the fitted size.
+
+    Raises ModelError, with the cause, if the graph holds anything that was made for the old size.
+    """
     spec, old = network.spec, network.spec.recipes[0]
     width, height = fitted_size(network, frame)
     if (width, height) == (old.width, old.height):
@@ -60,21 +71,117 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
 
 
 def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple[int, int]) -> None:
-    """Both networks must find much the same in the user's frames, cut to the camera's shape.
+    """Raise VerificationError unless a resized network is shown to compute what it did before.
 
-    Generated frames are no evidence here: what a network imagines in them changes with the slightest cause.
+    The heads' raw outputs are compared on a generated picture, and the detections on the user's frames, cut to the
+    camera's shape. Neither comparison may fail, and at least one must have seen something. Detections in generated
+    frames are of no use, since they change with the slightest cause.
     """
-    crops = mapped(partial(cropped, frame=frame), samples[:_FRAMES_CHECKED])
-    check_same_objects(Results.of(before, crops), Results.of(after, crops))
+    spec, cells = before.spec, _compare_shared_cells(before, after)
+    crops = mapped(lambda one: with_images(spec, one, cropped(images_of(spec, one), frame)), samples[:_FRAMES_CHECKED])
+    ours, theirs = (Results.of(network, crops).observations for network in (before, after))
+    detections = task_for(spec).comparator.compare_results(ours, theirs, RESIZED)
+    both = replace(cells.including(detections), seen=cells.seen + detections.seen)
+    if not (both.seen or both.failures):
+        raise VerificationError(
+            "the resized network cannot be checked on generated frames, so it needs frames with objects in"
+            f" {option('calib')}"
+        )
+    both.require()
+
+
+def _largest_stride(spec: ModelSpec) -> int:
+    recipe, levels = spec.recipes[0], spec.head.levels if spec.head else ()
+    strides = [round(max(level.stride)) for level in levels if level.rows > 1]
+    return max([*strides, math.gcd(_USUAL_STRIDE, recipe.width, recipe.height)])
 
 
 def cropped(images: Sample, frame: tuple[int, int]) -> Sample:
-    """The largest middle part of each image that has the frame's shape."""
+    """Cut each image to its largest middle part that has the frame's shape."""
     crops = []
     for image in images:
         left, top, width, height = Recipe("", image.shape[1], image.shape[0]).place(*frame)
         crops.append(image[top : top + height, left : left + width])
     return crops
+
+
+def _compare_shared_cells(before: Network, after: Network) -> Comparison:
+    """Compare the heads' outputs, cell by cell, on one picture that fills the new input and part of the old.
+
+    The old network sees the picture three times: at the top of its input, at the bottom, and at the top above padding.
+    Where the width was reduced, read left for top. `_check_grid` says how these runs set the limit.
+    """
+    spec, head, old, new = before.spec, before.spec.head, before.spec.recipes[0], after.spec.recipes[0]
+    axis, length, full = (0, new.height, old.height) if new.height < old.height else (1, new.width, old.width)
+    offset = full - length
+    one_size = all((recipe.width, recipe.height) == (old.width, old.height) for recipe in spec.recipes)
+    if not head or any(level.rows == 1 for level in head.levels) or not one_size or offset % _largest_stride(spec):
+        return Comparison([], 0.0, 0)  # the networks share no grid of cells
+    [sample] = generated_for(spec, [(old.width, old.height)], saturated_frame)
+    pictures = images_of(spec, sample)
+
+    def run(network: Network, change: Callable[[NDArray[Any]], NDArray[Any]]) -> dict[str, Grid]:
+        grids = _grids(network, with_images(spec, sample, map(change, pictures)), head)
+        return {name: grid.swapaxes(1, 1 + axis) for name, grid in grids.items()}
+
+    def cut(picture: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(picture[: new.height, : new.width])
+
+    margins = (0, old.height - new.height), (0, old.width - new.width), (0, 0)
+    top = run(before, lambda picture: picture)
+    bottom = run(before, lambda picture: np.roll(picture, offset, axis))
+    padded = run(before, lambda picture: np.pad(cut(picture), margins, constant_values=old.pad))
+    before.unload()
+    checks, seen = [], 0
+    for name, grid in run(after, cut).items():
+        rows = grid.shape[1]
+        start = round(offset * rows / length)
+        runs = top[name][:, :rows], bottom[name][:, start : start + rows], padded[name][:, :rows]
+        check, is_sensitive = _check_grid(name, grid, *runs)
+        checks.append(check)
+        seen += is_sensitive
+    return Comparison([check for check in checks if not check.passed][:1] or checks, 0.0, seen)
+
+
+def _check_grid(name: str, candidate: Grid, top: Grid, bottom: Grid, padded: Grid) -> tuple[Check, bool]:
+    """Check one grid of the new network against the old network's three runs. Also say if a fault could show in it.
+
+    A cell's value depends on how far the input's borders are, so no run is equal to the candidate. Its upper half is
+    compared with `top` and its lower half with `bottom`. Each cell then has the same near border on both sides, and
+    differs only by the far border and by what lay beyond it. The old network itself shows how much that can matter:
+    `top` and `bottom` differ in the middle rows by both borders, and `top` and `padded` by what lies beyond.
+    Where neither reaches the cells, the limit is that of an exact rewrite.
+    """
+    rows = candidate.shape[1]
+    half, middle = (rows + 1) // 2, slice(rows // 4, rows - rows // 4)
+    expected = np.concatenate([top[:, :half], bottom[:, half:]], axis=1)
+    effect = max(rms(top[:, middle], bottom[:, middle]), rms(top[:, :half], padded[:, :half]))
+    # The root-mean-square of n random values is uncertain by about 1/sqrt(n) of itself, and four times that is allowed.
+    limit = effect * (1 + 4 / math.sqrt(expected.size)) + EXACT.max_error * (scale := spread([expected]))
+    error = rms(expected, candidate)
+    text = f"{name} are off by {error / scale:.1%} of their spread, and the smaller input explains {limit / scale:.1%}"
+    constant, shifted = expected.mean(axis=(1, 2), keepdims=True), np.roll(expected, 1, axis=2)
+    is_sensitive = limit < min(rms(expected, constant), rms(expected, shifted))
+    return Check(name, error <= limit < np.inf, text), is_sensitive
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _grids(network: Network, sample: Sample, old_head: Head) -> dict[str, Grid]:
+    """Run a network, and return all that its head reads, and each box's centre relative to its cell."""
+    outputs, head = network.run(sample), network.spec.head
+    assert head
+    grids = {}
+    for index, (level, old_level) in enumerate(zip(head.levels, old_head.levels, strict=True)):
+        shape = -1, level.rows, level.columns
+        parts = ["box channels", "class scores", *["objectness scores"] * bool(level.objectness), "extra channels"]
+        for part, (span, channels) in zip(parts, head.spans(level), strict=False):
+            grids[f"the {part} of level {index}"] = channels_of(outputs, span, level, channels).reshape(shape)
+        centres = level_boxes(outputs, head, level, np.arange(level.cells)).reshape(-1, 2, 2).mean(axis=1)
+        in_cells = (centres / old_level.stride).T.reshape(shape)
+        grids[f"the box centres of level {index}"] = in_cells - np.indices(shape[1:])[::-1]
+    if head.extras and head.extras.prototypes:
+        grids["the mask prototypes"] = outputs[head.extras.prototypes]
+    return grids
 
 
 def _resized_head(head: Head, old: Recipe, new: Recipe) -> Head:
@@ -89,7 +196,7 @@ def _resized_head(head: Head, old: Recipe, new: Recipe) -> Head:
 
 
 def _moved(span: Span, head: Head, grids: Mapping[Level, Level]) -> Span:
-    """Where levels share an output, each starts after the new cells of those before it."""
+    """Return a span at the new size. Where levels share an output, it starts after the cells of those before it."""
     earlier = {
         other.cell: resized.cells
         for level, resized in grids.items()

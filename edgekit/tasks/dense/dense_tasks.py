@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import DenseOutput, ImageOutput, Map
+from edgekit.compare.comparator import Comparator
 from edgekit.tasks.dense.maps import Maps
 from edgekit.tasks.dense.resizing import resize_maps
 from edgekit.tasks.task import CallOptions, CudaStage, FrameSize, GpuBuffers, Region, Result, Task
@@ -23,6 +24,13 @@ class DenseTask(Task[Result]):
     def maps(self) -> tuple[Map, ...]:
         """The dense outputs."""
         return cast(DenseOutput, self.spec.output).maps
+
+    @property
+    def comparator(self) -> Comparator[Any, Any]:
+        """The comparator of these maps."""
+        from edgekit.tasks.dense.map_comparator import MapComparator
+
+        return MapComparator(self.spec, self.maps)
 
     @abstractmethod
     def result_from(self, arrays: Sequence[NDArray[Any]]) -> Result:

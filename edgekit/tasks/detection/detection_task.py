@@ -7,6 +7,7 @@ import numpy as np
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import DetectionOutput
+from edgekit.compare.comparator import Comparator
 from edgekit.tasks.detection.decode import THRESHOLD_INPUT, raw_threshold
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.postprocess import postprocess
@@ -20,6 +21,13 @@ class DetectionTask(Task[Detections]):
     """Gives `Detections`, decoded by the spec's head or by the user's decode function."""
 
     tag, runner = DetectionOutput.task, "Detector"
+
+    @property
+    def comparator(self) -> Comparator[Any, Any]:
+        """The comparator of detections."""
+        from edgekit.tasks.detection.detection_comparator import DetectionComparator
+
+        return DetectionComparator(self.spec, self.decode)
 
     def postprocess(self, outputs: Tensors, options: CallOptions, frame_size: FrameSize | None = None) -> Detections:
         """Decode the outputs, run NMS and map the boxes back to the frame."""

@@ -3,10 +3,10 @@
 import shutil
 
 import edgekit
-from edgekit.compiler.verify import check_close, count
 from edgekit.media.images import find_images, read_image
 from tests.support.cli import run_cli
 from tests.support.converted import few_frames, int8_bundle
+from tests.support.matching import check_close, count
 
 PHOTOGRAPHS = 12
 

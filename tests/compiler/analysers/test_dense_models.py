@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import edgekit
-from edgekit.bundle import Bundle, DenseOutput, Map, ModelSpec, Recipe, Scaling
-from edgekit.compiler.int8.deviation import Deviation, readings
+from edgekit.bundle import Bundle, Scaling
 from edgekit.errors import EdgekitError
 from tests.support import task_toys as toys
 from tests.support.cli import run_cli
@@ -66,32 +65,6 @@ def test_the_commands_work_on_a_segmenter_or_say_why_not(thermal):
     for command in (("package", bundle, "-o", folder / "served"), ("detect", bundle, folder / "images")):
         code, _, err = run_cli(*command)
         assert (code, "edgekit.Segmenter" in err) == (1, True)
-
-
-def test_the_gate_counts_a_lost_target_that_the_overlap_hides():
-    spec = ModelSpec((Recipe("image", 200, 200),), DenseOutput((Map("out", "mask", 1, 200, 200),)))
-    ours = np.zeros((1, 200, 200), np.float32)
-    ours[0, :100], ours[0, 150, 150] = 1, 1
-
-    def failed(row):
-        theirs = np.zeros_like(ours)
-        theirs[0, :100], theirs[0, row, 150] = 1, 1
-        deviation = Deviation.between(readings(spec, {"out": ours}), readings(spec, {"out": theirs}))
-        assert deviation.drop < 0.05
-        return [check.result for check in deviation.checks(50) if not check.passed]
-
-    assert (failed(0), failed(152), failed(153)) == (["1 of 2 lost"], [], ["1 of 2 lost"])
-
-
-def test_a_rare_class_counts_as_much_as_a_common_one():
-    spec = ModelSpec((Recipe("image", 99, 99),), DenseOutput((Map("out", "classes", 3, 99, 99, logits=True),)))
-    theirs = np.zeros((3, 99, 99), np.float32)
-    theirs[0] = 20
-    ours = theirs.copy()
-    ours[2, :3, :3] = 40
-    assert Deviation.between(readings(spec, {"out": ours}), readings(spec, {"out": theirs})).drop == pytest.approx(
-        50, 0.01
-    )
 
 
 def test_named_outputs_are_kept_as_declared_and_in_batches(tmp_path):

@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 
-from edgekit.compare.output_summary import output_error
 from edgekit.compiler import fp16 as half
 from edgekit.compiler.fp16 import to_half, to_half_explained, with_half_rounding
 from edgekit.compiler.fp16 import validation as precision
@@ -15,6 +14,7 @@ from edgekit.compiler.fp16.validation import ValidationSet, checked_half
 from edgekit.compiler.verify import Results
 from edgekit.errors import VerificationError
 from edgekit.progress import silent
+from edgekit.tasks.registry import task_for
 from tests.support.nets import FRAMES, detector, weights
 from tests.support.toys import locator, picture
 
@@ -38,7 +38,8 @@ def normed(body, gain, epsilon=10.0):
 def error_in_half(source, typed, frames=FRAMES):
     onnx.checker.check_model(typed.proto, full_check=True)
     rounded = with_half_rounding(typed)
-    return output_error(source.spec, [source.run(one) for one in frames], [rounded.run(one) for one in frames])
+    outputs = ([network.run(one) for one in frames] for network in (source, rounded))
+    return task_for(source.spec).comparator.compare_outputs(*outputs).loss
 
 
 def types(values):

@@ -13,7 +13,6 @@ import edgekit
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Recipe
 from edgekit.compiler.synthetic import generated_frame
-from edgekit.compiler.verify import check_close
 from edgekit.media.images import read_image
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.task import CallOptions
@@ -21,6 +20,7 @@ from tests.compiler.heads import toys
 from tests.compiler.heads.toys import HEIGHT, UNIT_RGB, WIDTH, cells, centred, exported, recognised, rows, torch
 from tests.support.backends import ON_A_GPU, detector_on
 from tests.support.cli import run_cli
+from tests.support.matching import check_close
 from tests.support.shapes import assert_same_shapes, polygon_nms
 
 FRAME = generated_frame(7, WIDTH, HEIGHT)

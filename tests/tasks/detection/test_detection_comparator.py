@@ -1,15 +1,14 @@
 """Convert's checks see a change that leaves every upright box and score alone."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from edgekit.compiler.int8.agreement import compare, view
-from edgekit.compiler.verify import check_close, check_same_detections
+from edgekit.compare.comparison import Budget
 from edgekit.errors import VerificationError
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
+from tests.support.matching import check_close, check_same_detections
 from tests.support.shapes import boxes_only, first_image, random_extras
 
 pytestmark = pytest.mark.parametrize("kind", ["masks", "keypoints", "raw angle"])
@@ -43,8 +42,9 @@ def test_the_int8_estimate_grows_with_the_square_of_small_noise(kind):
     spec, runs = with_noise(kind, 0, 0, 0.02, 0.08, 1)
 
     def drops(spec):
-        reference, *others = (view(SimpleNamespace(spec=spec, decode=None), run, 0.25) for run in runs)
-        return [compare(reference, other).drop for other in others]
+        comparator = task_for(spec).comparator
+        reference, *others = ([comparator.digest(run, Budget())] for run in runs)
+        return [comparator.estimate_loss(reference, other, Budget()).loss for other in others]
 
     none, slight, more, broken = drops(spec)
     assert none == pytest.approx(0, abs=1e-4)

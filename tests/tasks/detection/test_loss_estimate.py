@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit.compiler.int8.agreement import View, compare, pooled
-from edgekit.compiler.int8.gate import check_detections
+from edgekit.compare.comparison import Budget
 from edgekit.evaluation import score
 from edgekit.tasks.detection.decode import Candidates
 from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.loss_estimate import DetectionDigest, estimate_map_loss
 
 
 def objects(count=300, seed=0):
@@ -23,17 +23,27 @@ def only(candidates, rows):
     return Candidates(*(column[rows] for column in candidates))
 
 
-def agreement(reference, other):
-    return pooled([compare(View(reference, reference), View(other, other))])
+def estimate(reference, other, max_drop=0.5):
+    return estimate_map_loss([DetectionDigest(reference, reference)], [DetectionDigest(other, other)], Budget(max_drop))
 
 
 def failures(reference, other, max_drop=0.5):
-    return [check.name for check in check_detections(agreement(reference, other), 0.25, max_drop) if not check.passed]
+    """Apart from the loss itself, which is the first check."""
+    return [check.name for check in estimate(reference, other, max_drop).checks[1:] if not check.passed]
 
 
 def test_the_same_detections_cost_nothing():
-    assert agreement(objects(), objects()).drop == 0
+    assert estimate(objects(), objects()).loss == 0
     assert failures(objects(), objects()) == []
+
+
+def test_what_saw_no_object_is_not_checked():
+    nothing, large = only(objects(), slice(0)), only(objects(), objects().xyxy[:, 3] >= 32)
+    assert not estimate(nothing, nothing).passed
+    assert not estimate_map_loss([], [], Budget()).passed
+    result = estimate(large, large)
+    assert (result.passed, result.not_checked) == (True, ("Recall of small objects (under 32 px)",))
+    assert not any("0 of 0" in check.text for check in result.checks)
 
 
 def test_halved_scores_fail_although_map_is_unchanged():
@@ -59,19 +69,20 @@ def test_a_rare_class_that_sinks_below_the_threshold_fails():
 def test_invented_objects_fail_and_cost_map():
     fewer = only(objects(), slice(250))
     assert failures(fewer, objects()) == ["Detections that float lacks"]
-    assert agreement(fewer, objects()).drop > 1
+    assert estimate(fewer, objects()).loss > 1
 
 
 def test_finding_nothing_fails_under_any_sane_budget():
     nothing = only(objects(), slice(0))
     assert "Recall at confidence 0.25" in failures(objects(), nothing, max_drop=20)
-    assert agreement(objects(), nothing).drop > 20
+    assert estimate(objects(), nothing).loss > 20
 
 
 def test_another_winner_of_nms_is_no_loss():
     first = only(objects(), slice(1))
     both = Candidates(np.vstack([first.xyxy, first.xyxy + 2]), first.confidence.repeat(2), first.class_id.repeat(2))
-    assert compare(View(only(both, [0]), both), View(only(both, [1]), both)).drop == 0
+    digests = ([DetectionDigest(only(both, [row]), both)] for row in (0, 1))
+    assert estimate_map_loss(*digests, Budget()).loss == 0
 
 
 @given(st.integers(0, 1000), st.floats(0.001, 0.02))
@@ -79,10 +90,10 @@ def test_more_noise_costs_more(seed, noise):
     reference, rng = objects(50, seed), np.random.default_rng(seed)
     moves, changes = rng.normal(size=(50, 4)) * reference.xyxy[:, 3:], rng.normal(size=50)
     drops = [
-        agreement(
+        estimate(
             reference,
             Candidates(reference.xyxy + size * moves, reference.confidence + size * changes, reference.class_id),
-        ).drop
+        ).loss
         for size in (noise, 2 * noise)
     ]
     assert 0 < 2 * drops[0] < drops[1] < 8 * drops[0]

@@ -1,0 +1,43 @@
+"""The manifest's report: what convert did and measured, as plain JSON data. No result depends on it."""
+
+from typing import Any, TypedDict
+
+from edgekit.bundle.int8_report import Int8Report
+
+Rows = list[tuple[str, str]]
+"""Labels and their texts, as the terminal shows them."""
+
+
+class ValidationCounts(TypedDict):
+    """What the precisions were checked on."""
+
+    frames: int  # of the user's
+    generated_frames: int
+    detections: int  # of the FP32 network, in the user's frames
+
+
+class Fp16Report(TypedDict, total=False):
+    """An FP16-typed graph variant against its FP32-typed source."""
+
+    error: float  # of the raw outputs, as a share of their spread
+    agreement: float | None  # the share of detections that match; None where there were none to compare
+    kept_in_fp32: dict[str, str]  # the cause, by the node's output
+    rows: Rows
+
+
+class Report(TypedDict, total=False):
+    """The entries for a precision are there only if the bundle has such a variant."""
+
+    precision: str
+    checked: ValidationCounts
+    fp16: Fp16Report
+    int8: Int8Report
+    int8_rows: Rows
+    int8_in_fp16: Fp16Report
+    source_recipes: list[dict[str, Any]]  # the fields of each `Recipe`, before any rewrite
+    source_notes: list[str]  # what was assumed about the source model; they are among `notes` too
+    calibration: dict[str, Any] | None
+    rewrites: list[str]
+    dropped: dict[str, str]  # why a rewrite was left out, by its name
+    blockers: list[str]  # the operators that the oldest JetPack cannot take
+    notes: list[str]
