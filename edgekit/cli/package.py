@@ -21,7 +21,7 @@ def command(
     from edgekit.serving.packaging import package
 
     conf = fraction("--conf", conf)
-    opened, packaged = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
+    opened, (graph, checked) = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
     recipe = opened.manifest.spec.recipes[0]
     fit = recipe.fit if recipe.fit == "stretch" else f"{recipe.fit}, padded with {recipe.pad}"
     console.say(f"Input   {recipe.width}x{recipe.height} {recipe.color.upper()} planes from 0 to 255; {fit}")
@@ -30,6 +30,6 @@ def command(
         console.note("DeepStream pads with black, which moves scores a little. --frame leaves less padding.", "yellow")
     if (head := opened.manifest.spec.head) and head.extras:
         console.note(f"The package gives only boxes. For the model's {head.extras}, use Detector.", "yellow")
-    if not packaged.boxes_checked:
+    if not checked:
         console.note("The boxes were not checked: the model finds nothing in the self-test's frames.", "yellow")
-    console.say(f"Wrote {output}, with the {packaged.graph.precision.upper()} graph.", "bold")
+    console.say(f"Wrote {output}, with the {graph.precision.upper()} graph.", "bold")

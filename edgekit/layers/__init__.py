@@ -18,12 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["AffineSample", "DeformableAttention", "DySample", "InverseRealFft2", "RealFft2", "SelectiveScan2d"]
 
 # Their patterns are tried in this order.
-FAMILIES = (
-    attention_onnx.FAMILY,
-    sampling_onnx.FAMILY,
-    fourier_onnx.FAMILY,
-    scan_onnx.FAMILY,
-)
+FAMILIES = (attention_onnx.FAMILY, sampling_onnx.FAMILY, fourier_onnx.FAMILY, scan_onnx.FAMILY)
 LAYERS = {layer.name: layer for family in FAMILIES for layer in family.layers}
 
 

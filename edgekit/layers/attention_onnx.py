@@ -59,8 +59,8 @@ def _samplers(value: Value) -> list[ir.Node]:
 
 
 def _weighted_samplers(node: ir.Node) -> tuple[list[ir.Node], Value] | None:
-    """Return the GridSamples and the weights, if the node is a weighted sum of GridSamples' outputs."""
-    product = operands(node)[0].producer() if node.op_type == "ReduceSum" else None
+    """Return the GridSamples and the weights, if a ReduceSum is a weighted sum of GridSamples' outputs."""
+    product = operands(node)[0].producer()
     if product is not None and product.op_type == "Mul":
         for samples, weights in itertools.permutations(operands(product)):
             if samplers := _samplers(samples):
@@ -110,5 +110,5 @@ DEFORMABLE_ATTENTION = Layer(
 FAMILY = LayerFamily(
     "edgekit.layers.attention",
     (DEFORMABLE_ATTENTION,),
-    (Pattern(DEFORMABLE_ATTENTION.name, _weighted_samplers, _propose_attention),),
+    (Pattern(DEFORMABLE_ATTENTION.name, "ReduceSum", _propose_attention, _weighted_samplers),),
 )

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Recipe, cache_folder, sha256, write_file
+from edgekit.compare.comparison import compare_arrays
 from edgekit.errors import EdgekitError, InputError, ModelError, VerificationError
 from edgekit.layers import FAMILIES, tracing
 from edgekit.layers.functions import add_functions
@@ -180,7 +181,7 @@ def _after_top_k(model: ir.Model) -> set[str]:
 
 
 def _check(module: nn.Module, session: Session, examples: list[Tensor], ranked: set[str]) -> None:
-    generator = torch.Generator().manual_seed(0)
+    generator, seen = torch.Generator().manual_seed(0), False
     for batch in _CHECKED_BATCHES:
         inputs = [_noise_like(x if session.fixed_batch else _at_batch(x, batch), generator) for x in examples]
         actual = session.run({name: x.numpy() for name, x in zip(session.inputs, inputs, strict=True)})
@@ -193,13 +194,19 @@ def _check(module: nn.Module, session: Session, examples: list[Tensor], ranked: 
                     f"The exported {type(module).__name__} differs from PyTorch in its output {name!r} on a new batch"
                     f" of {len(inputs[0])}. Look for randomness, state kept between calls, or work outside PyTorch."
                 )
+            seen |= bool(np.isfinite(theirs).any())
+    if not seen:
+        raise VerificationError(
+            f"{type(module).__name__} gives no finite value on new inputs, so its export cannot be checked."
+            " Give an example whose values cover the range that the module expects."
+        )
 
 
 def _agree(ours: NDArray[Any], theirs: NDArray[Any], ranked: bool) -> bool:
     """Compare two outputs. After a TopK, rounding may reorder rows of nearly equal score, and change the last few."""
     finite = theirs[np.isfinite(theirs)]
     allowed = _TOLERANCE * finite.std() + 1e-5 * np.abs(finite).max() if finite.size else 0
-    if np.allclose(ours, theirs, rtol=0, atol=allowed):
+    if not compare_arrays(theirs, ours, atol=allowed).failures:
         return True
     if not ranked or ours.ndim < 2 or ours.shape[1] > _MOST_ROWS:
         return False

@@ -13,31 +13,6 @@ from edgekit.layers import tracing
 from edgekit.layers.fourier_onnx import FORWARD_POWER, INVERSE_REAL_FFT2, REAL_FFT2
 
 
-def real_fft2(x: Tensor, norm: str) -> Tensor:
-    """Transform [N,C,H,W] to [N,2C,H,W//2+1]: the real planes, then the imaginary ones."""
-    batch, channels, height, width = x.shape
-    if tracing.is_recording():
-        return tracing.node(REAL_FFT2, [x], (batch, 2 * channels, height, width // 2 + 1), power=FORWARD_POWER[norm])
-    spectrum = torch.fft.rfft2(_at_least_fp32(x), norm=norm)
-    return torch.cat([spectrum.real, spectrum.imag], dim=1).to(x.dtype)
-
-
-def inverse_real_fft2(spectrum: Tensor, width: int, norm: str) -> Tensor:
-    """Transform [N,2C,H,width//2+1] back to [N,C,H,width]."""
-    batch, planes, height, bins = spectrum.shape
-    if bins != width // 2 + 1:
-        raise InputError(f"A spectrum of {bins} columns does not come from a width of {width}. Pass the map's width.")
-    if tracing.is_recording():
-        attributes = {"power": 1 - FORWARD_POWER[norm], "odd_width": width % 2}
-        return tracing.node(INVERSE_REAL_FFT2, [spectrum], (batch, planes // 2, height, width), **attributes)
-    real, imaginary = _at_least_fp32(spectrum).chunk(2, dim=1)
-    rows = torch.fft.ifft(torch.complex(real, imaginary), dim=2, norm=norm)
-    # A filtered spectrum can have imaginary parts in bins where a real map's has none. The CPU's irfft2 ignores them
-    # and a GPU's does not, so they are set to zero.
-    is_mirrored = 2 * torch.arange(bins, device=spectrum.device) % width != 0
-    return torch.fft.irfft(torch.complex(rows.real, rows.imag * is_mirrored), width, norm=norm).to(spectrum.dtype)
-
-
 def _at_least_fp32(x: Tensor) -> Tensor:
     """Widen FP16, which PyTorch transforms only in sizes that are powers of two, and whose sums overflow."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -56,7 +31,12 @@ class RealFft2(_FourierModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform [N,C,H,W] to [N,2C,H,W//2+1]: the real planes, then the imaginary ones."""
-        return real_fft2(x, self.norm)
+        batch, channels, height, width = x.shape
+        if tracing.is_recording():
+            shape = (batch, 2 * channels, height, width // 2 + 1)
+            return tracing.node(REAL_FFT2, [x], shape, power=FORWARD_POWER[self.norm])
+        spectrum = torch.fft.rfft2(_at_least_fp32(x), norm=self.norm)
+        return torch.cat([spectrum.real, spectrum.imag], dim=1).to(x.dtype)
 
 
 class InverseRealFft2(_FourierModule):
@@ -64,7 +44,19 @@ class InverseRealFft2(_FourierModule):
 
     def forward(self, spectrum: Tensor, width: int) -> Tensor:
         """Transform [N,2C,H,width//2+1] to [N,C,H,width]. Raises InputError if the width does not fit."""
-        return inverse_real_fft2(spectrum, width, self.norm)
+        batch, planes, height, bins = spectrum.shape
+        if bins != width // 2 + 1:
+            raise InputError(f"A spectrum of {bins} columns does not fit a width of {width}. Pass the map's width.")
+        if tracing.is_recording():
+            attributes = {"power": 1 - FORWARD_POWER[self.norm], "odd_width": width % 2}
+            return tracing.node(INVERSE_REAL_FFT2, [spectrum], (batch, planes // 2, height, width), **attributes)
+        real, imaginary = _at_least_fp32(spectrum).chunk(2, dim=1)
+        rows = torch.fft.ifft(torch.complex(real, imaginary), dim=2, norm=self.norm)
+        # A filtered spectrum can have imaginary parts in bins where a real map's has none. The CPU's irfft2
+        # ignores them and a GPU's does not, so they are set to zero.
+        is_mirrored = 2 * torch.arange(bins, device=spectrum.device) % width != 0
+        rows = torch.complex(rows.real, rows.imag * is_mirrored)
+        return torch.fft.irfft(rows, width, norm=self.norm).to(spectrum.dtype)
 
 
 def replace_calls(module: nn.Module) -> TorchFunctionMode:
@@ -73,12 +65,6 @@ def replace_calls(module: nn.Module) -> TorchFunctionMode:
     Other transforms are exported as ONNX's DFT, which the compiler turns into matrix products.
     """
     return _FourierCalls()
-
-
-def _two_axes(x: Tensor, dim: Sequence[int] | None, s: Sequence[int] | None) -> list[int] | None:
-    """Return the axes of a transform, if there are two."""
-    axes = list(dim if dim is not None else range(-(x.ndim if s is None else len(s)), 0))
-    return axes if len(axes) == 2 else None
 
 
 def _as_images(x: Tensor) -> Tensor:
@@ -96,7 +82,7 @@ def _sizes(s: Sequence[int] | None, defaults: Sequence[int]) -> list[int]:
 
 
 def _rfft2(x: Tensor, s: Sequence[int] | None, norm: str) -> Tensor:
-    spectrum = real_fft2(_as_images(_resized(x, *_sizes(s, x.shape[-2:]))), norm)
+    spectrum = RealFft2(norm).forward(_as_images(_resized(x, *_sizes(s, x.shape[-2:]))))
     return torch.complex(*(part.reshape(*x.shape[:-2], *part.shape[2:]) for part in spectrum.chunk(2, dim=1)))
 
 
@@ -104,7 +90,7 @@ def _irfft2(x: Tensor, s: Sequence[int] | None, norm: str) -> Tensor:
     height, width = _sizes(s, (x.shape[-2], 2 * x.shape[-1] - 2))
     parts = torch.view_as_real(x).unbind(-1) if x.is_complex() else (x, torch.zeros_like(x))
     spectrum = torch.cat([_as_images(_resized(part, height, width // 2 + 1)) for part in parts], dim=1)
-    return inverse_real_fft2(spectrum, width, norm).reshape(*x.shape[:-2], height, width)
+    return InverseRealFft2(norm).forward(spectrum, width).reshape(*x.shape[:-2], height, width)
 
 
 _TRANSFORMS = {
@@ -121,7 +107,9 @@ class _FourierCalls(TorchFunctionMode):
             transform, default_axes = _TRANSFORMS[func]
             given = dict(zip(("input", "s", "dim", "norm"), args, strict=False)) | (kwargs or {})
             x, s = given["input"], given.get("s")
-            if axes := _two_axes(x, given.get("dim", default_axes), s):
+            dim = given.get("dim", default_axes)
+            axes = list(dim if dim is not None else range(-(x.ndim if s is None else len(s)), 0))
+            if len(axes) == 2:
                 moved = transform(x.movedim(axes, [-2, -1]), s, given.get("norm") or "backward")
                 if not moved.is_complex():
                     return moved.movedim([-2, -1], axes)

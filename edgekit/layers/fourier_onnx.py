@@ -59,14 +59,10 @@ def _inverse(op: Builder, spectrum: Value) -> Value:
     return op.reshape(x, batch, channels, height, width)
 
 
-def _is_dft(node: ir.Node) -> bool:
-    return node.op_type == "DFT"
-
-
 def _first_of_pair(probe: TensorProbe, node: ir.Node) -> Value | None:
     """Return the input of the DFT that comes before this one, if this one transforms maps [N, ..., H, W, parts]."""
     producers = (value.producer() for value in ancestors(operands(node)[0]) if probe[node.outputs[0]].ndim >= 4)
-    return next((earlier.inputs[0] for earlier in producers if earlier is not None and _is_dft(earlier)), None)
+    return next((earlier.inputs[0] for earlier in producers if earlier is not None and earlier.op_type == "DFT"), None)
 
 
 def _as_planes(shape: tuple[int, ...]) -> tuple[int, int, int, int]:
@@ -147,8 +143,8 @@ FAMILY = LayerFamily(
     "edgekit.layers.fourier",
     (REAL_FFT2, INVERSE_REAL_FFT2),
     (
-        Pattern(REAL_FFT2.name, _is_dft, _propose_forward),
-        Pattern(INVERSE_REAL_FFT2.name, _is_dft, _propose_inverse),
-        Pattern("DFT as a matrix product", _is_dft, _propose_matrix_product),
+        Pattern(REAL_FFT2.name, "DFT", _propose_forward),
+        Pattern(INVERSE_REAL_FFT2.name, "DFT", _propose_inverse),
+        Pattern("DFT as a matrix product", "DFT", _propose_matrix_product),
     ),
 )

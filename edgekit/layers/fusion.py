@@ -54,13 +54,12 @@ def _try_proposal(model: ir.Model, probe: TensorProbe, node: ir.Node, proposal: 
     layouts = proposal.build(op)
     model.graph.extend(op.nodes)
     try:
-        results = _run_on_noise(model, probe, op, proposal.sources, [*ends, *layouts])
+        results = _run_on_noise(model, probe, proposal.sources, [*ends, *layouts])
     except InferenceError:  # the proposal's shapes do not fit together
         layouts = []
     for layout, end in itertools.product(layouts, reversed(ends)):
         old, new = ([run[str(value.name)] for run in results] for value in (end, layout))
-        # A chain that gave only zeros has not shown what it computes.
-        if len({array.shape[1:] for array in old}) == 1 and all(map(is_same, old, new)) and old[0].any():
+        if len({array.shape[1:] for array in old}) == 1 and all(map(is_same, old, new)):
             result = layout if old[0].shape == new[0].shape else op.Reshape(layout, [-1, *old[0].shape[1:]])
             model.graph.insert_before(graphs.producer(end), op.nodes)
             graphs.replace_value(end, result)
@@ -88,14 +87,14 @@ def _chain_ends(graph: ir.Graph, sources: Sequence[Value], start: ir.Node) -> li
 
 
 def _run_on_noise(
-    model: ir.Model, probe: TensorProbe, op: Builder, sources: Sequence[Value], outputs: Sequence[Value]
+    model: ir.Model, probe: TensorProbe, sources: Sequence[Value], outputs: Sequence[Value]
 ) -> list[Tensors]:
     """Compute the outputs from random sources, once for each of the probe's batch sizes."""
     shapes, random = shape_values(model.graph), np.random.default_rng(0)
     part = graphs.extract(model, outputs, dict.fromkeys([*sources, *shapes]))
     for value in part.graph.inputs:
         value.type = ir.TensorType(ir.DataType.from_numpy(probe[value].dtype))
-    add_functions(part, op.layers)
+    add_functions(part, LAYERS.values())
     session = Session(graphs.serialize(part), optimize=False)
     names = [str(source.name) for source in sources]
     return [

@@ -1,12 +1,11 @@
 """What a layer family is, and the tools with which its patterns find its layers in other people's exports.
 
-Exporters write one layer as many different chains of nodes. So a pattern looks only for the node at the heart of the
-chain, reads shapes and layouts from a run of the graph, and proposes replacements, which `fusion` then tests.
+Exporters write one layer as many different chains of nodes. So a pattern looks only for the chain's characteristic
+node, reads shapes and layouts from a run of the graph, and proposes replacements, which `fusion` then tests.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from onnx_ir import Value
 
 from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
+from edgekit.compare.comparison import compare_arrays
 from edgekit.layers.functions import Builder, Layer
 
 # None of these has a threshold, so a chain of them that matches a layer on random inputs matches it on all inputs.
@@ -66,25 +66,27 @@ class TensorProbe:
         return value if self[value].shape == tuple(shape) else op.Reshape(value, [-1, *shape[1:]])
 
 
-@dataclass(frozen=True)
-class Proposal:
+class Proposal(NamedTuple):
     """A possible replacement for a chain of nodes."""
 
     sources: Sequence[Value]  # where the chain starts
     build: Callable[[Builder], Sequence[Value]]  # returns the result in one or more layouts, the cheapest first
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(NamedTuple):
     """A way to find a layer, or to lower an operator that TensorRT lacks."""
 
     label: str
-    matches: Callable[[ir.Node], object]  # whether a node may be the heart of the chain, judging by the graph alone
+    op_type: str  # of the chain's characteristic node
     propose: Callable[[TensorProbe, ir.Node], Iterator[Proposal]]  # the first proposal that passes is taken
+    condition: Callable[[ir.Node], object] = lambda _: True  # spares running a graph in which `op_type` is common
+
+    def matches(self, node: ir.Node) -> bool:
+        """Tell, without running the graph, whether to ask for proposals at a node."""
+        return graphs.is_op(node, self.op_type) and bool(self.condition(node))
 
 
-@dataclass(frozen=True)
-class LayerFamily:
+class LayerFamily(NamedTuple):
     """Related layers, with the patterns that find them."""
 
     torch_module: str  # has the PyTorch modules, and a context manager `replace_calls(module)` if `export` needs one
@@ -114,9 +116,8 @@ def is_chain_node(node: ir.Node) -> bool:
 
 def is_same(first: NDArray[Any], second: NDArray[Any]) -> bool:
     """Tell whether two arrays of any shapes hold the same floats in the same order, up to FP32 rounding."""
-    if first.size != second.size or first.dtype.kind != "f":
-        return False
-    return bool(np.abs(first.ravel() - second.ravel()).max() <= _TOLERANCE * np.abs(second).max())
+    tolerance = _TOLERANCE * np.abs(second).max(initial=0)
+    return first.dtype.kind == "f" and compare_arrays(second.ravel(), first.ravel(), atol=tolerance).passed
 
 
 def operands(node: ir.Node) -> list[Value]:

@@ -31,15 +31,6 @@ def dysample(x: Tensor, offset: Tensor, scale: int, groups: int) -> Tensor:
     return functional.grid_sample(planes, grid, padding_mode="border", align_corners=False).reshape(shape)
 
 
-def affine_sample(x: Tensor, theta: Tensor, align_corners: bool = False, padding_mode: str = "zeros") -> Tensor:
-    """Warp x [N,C,H,W] by theta [N,2,3], keeping its size."""
-    if tracing.is_recording():
-        attributes = {"align_corners": int(align_corners), "padding_mode": padding_mode}
-        return tracing.node(AFFINE_SAMPLE, [x, theta], x.shape, **attributes)
-    grid = functional.affine_grid(theta, list(x.shape), align_corners=align_corners)
-    return functional.grid_sample(x, grid, padding_mode=padding_mode, align_corners=align_corners)
-
-
 class DySample(nn.Module):
     """Learned upsampling (Liu et al., 2023), with linear offsets and a static range. Untrained, it is near bilinear.
 
@@ -79,4 +70,8 @@ class AffineSample(nn.Module):
 
     def forward(self, x: Tensor, theta: Tensor) -> Tensor:
         """Warp x [N,C,H,W] by theta [N,2,3], keeping its size."""
-        return affine_sample(x, theta, self.align_corners, self.padding_mode)
+        if tracing.is_recording():
+            attributes = {"align_corners": int(self.align_corners), "padding_mode": self.padding_mode}
+            return tracing.node(AFFINE_SAMPLE, [x, theta], x.shape, **attributes)
+        grid = functional.affine_grid(theta, list(x.shape), align_corners=self.align_corners)
+        return functional.grid_sample(x, grid, padding_mode=self.padding_mode, align_corners=self.align_corners)

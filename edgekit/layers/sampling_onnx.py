@@ -61,10 +61,6 @@ def _affine_sample(op: Builder, x: Value, theta: Value) -> Value:
     return op.Reshape(sampled, op.Shape(x))
 
 
-def _is_sampler(node: ir.Node) -> bool:
-    return node.op_type == "GridSample"
-
-
 def _propose_dysample(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
     planes, grid = operands(node)
     if probe[planes].ndim != 4 or node.attributes.get_string("padding_mode") != "border":
@@ -125,8 +121,8 @@ FAMILY = LayerFamily(
     "edgekit.layers.sampling",
     (DYSAMPLE, AFFINE_SAMPLE),
     (
-        Pattern(DYSAMPLE.name, _is_sampler, _propose_dysample),
-        Pattern(AFFINE_SAMPLE.name, _is_sampler, _propose_affine_sample),
-        Pattern("AffineGrid as standard operators", lambda node: node.op_type == "AffineGrid", _propose_affine_grid),
+        Pattern(DYSAMPLE.name, "GridSample", _propose_dysample),
+        Pattern(AFFINE_SAMPLE.name, "GridSample", _propose_affine_sample),
+        Pattern("AffineGrid as standard operators", "AffineGrid", _propose_affine_grid),
     ),
 )

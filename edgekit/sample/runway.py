@@ -1,6 +1,5 @@
 """Generated scenes: a patch of runway seen from above, with debris on it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,9 +38,9 @@ def scene(seed: int, width: int = 640, height: int = 360, *, zoom: float = 1.0) 
     shadow = rng.uniform(-0.004, 0.004, 2) * unit
     boxes, class_ids = np.empty((0, 4)), []
     for class_id in rng.integers(len(NAMES), size=rng.integers(4, 10)):
-        kind = _DEBRIS[NAMES[class_id]]
-        pose = _rotation(rng.uniform(0, 2 * np.pi)) * rng.uniform(*kind.length) * unit
-        parts = [_Polygon(outline @ pose, color) for outline, color in kind.parts(rng)]
+        make_parts, lengths = _DEBRIS[NAMES[class_id]]
+        pose = _rotation(rng.uniform(0, 2 * np.pi)) * rng.uniform(*lengths) * unit
+        parts = [_Polygon(outline @ pose, color) for outline, color in make_parts(rng)]
         corners = np.concatenate([part.outline for part in parts])
         extent = np.concatenate([corners.min(axis=0), corners.max(axis=0)])
         place = _free_place(rng, extent, boxes, size, margin=0.01 * unit)
@@ -114,11 +113,6 @@ class _Polygon(NamedTuple):
     color: ArrayLike  # BGR
 
 
-class _Debris(NamedTuple):
-    parts: Callable[[np.random.Generator], list[_Polygon]]  # bottom first, about one unit long, around the origin
-    length: tuple[float, float]  # the least and the most, as shares of the frame's longer side
-
-
 def _bar(left: float, right: float, top: float, bottom: float) -> Points:
     return np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
 
@@ -189,11 +183,12 @@ def _tag(rng: np.random.Generator) -> list[_Polygon]:
     return [_Polygon(body, color), label, *lines, _Polygon(_arc(-0.35, 0.055), (50, 50, 50))]
 
 
+# Each class's polygons, bottom first and about one unit long, and its range of lengths as shares of the longer side.
 _DEBRIS = {
-    "bolt": _Debris(_bolt, (0.065, 0.11)),
-    "nut": _Debris(_nut, (0.045, 0.075)),
-    "wrench": _Debris(_wrench, (0.11, 0.18)),
-    "rubber": _Debris(_rubber, (0.08, 0.16)),
-    "tag": _Debris(_tag, (0.07, 0.12)),
+    "bolt": (_bolt, (0.065, 0.11)),
+    "nut": (_nut, (0.045, 0.075)),
+    "wrench": (_wrench, (0.11, 0.18)),
+    "rubber": (_rubber, (0.08, 0.16)),
+    "tag": (_tag, (0.07, 0.12)),
 }
 NAMES = tuple(_DEBRIS)

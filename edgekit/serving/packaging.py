@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import Bundle, GraphVariant, ModelSpec
-from edgekit.bundle.spec import RUNNERS
 from edgekit.bundle.writer import publishing, writing
 from edgekit.compare.selftest import SelfTest
 from edgekit.compiler.network import Network
@@ -22,6 +21,7 @@ from edgekit.runtime.preprocess import feed_of
 from edgekit.runtime.verification import read_self_test
 from edgekit.serving.serving_model import BOXES, CLASSES, INPUT, SCORES, build_serving_model
 from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 
 _OPSET = 13
@@ -33,22 +33,15 @@ _DEEPSTREAM_MODES = {"fp32": 0, "fp16": 2}
 _NMS, _NO_CLUSTERING = 2, 4
 
 
-class Packaged(NamedTuple):
-    """What went into a package."""
-
-    graph: GraphVariant
-    boxes_checked: int  # how many of the bundle's boxes the serving model was shown to give
-
-
-def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> Packaged:
-    """Write a new folder for Triton or DeepStream."""
+def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> tuple[GraphVariant, int]:
+    """Write a new folder for Triton or DeepStream. Return the graph variant in it, and how many boxes were checked."""
     spec = bundle.manifest.spec
     if target not in ("triton", "deepstream"):
         raise InputError(f"--for {target} is not known. Use triton or deepstream.")
     if not spec.head or len(spec.inputs) > 1:
         raise InputError(
             "Only a detector with one image input and a recognised head can be packaged. Run this bundle with"
-            f" edgekit.{RUNNERS[spec.task]}, or serve its {bundle.manifest.graphs[0].file} as it is."
+            f" edgekit.{task_for(spec).runner}, or serve its {bundle.manifest.graphs[0].file} as it is."
         )
     if spec.head.oriented:
         raise InputError("A package gives only upright boxes, and this model's are oriented. Use Detector.")
@@ -71,7 +64,7 @@ def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> Pa
         for path, content in files.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_bytes(content)
-    return Packaged(graph, boxes_checked)
+    return graph, boxes_checked
 
 
 def run_package(session: Session, spec: ModelSpec, image: NDArray[np.uint8]) -> tuple[NDArray[Any], ...]:

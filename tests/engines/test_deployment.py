@@ -29,7 +29,7 @@ from tests.support.layer_table import built_input_types
 from tests.support.matching import check_same_detections
 
 LAYERS = {"dci-net": {"DySample"}, "ff-yolo": set(), "ds-myolo": {"SelectiveScan2d"}, "madenet": {"AffineSample"}}
-CONF = 0.15  # below the threshold that is judged, so that a borderline detection has its partner
+CONF = 0.15  # below the threshold that is compared, so that a borderline detection has its partner
 
 needs_a_builder = pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
 
@@ -39,11 +39,14 @@ class Deployed(NamedTuple):
     fp16: Bundle
     int8: Bundle
     scenes: list
+    detections: dict  # by bundle path, since two tests need those of FP16
 
     def detect(self, bundle):
-        inputs = self.trained.design.inputs
-        with edgekit.Detector(bundle.path, conf=CONF, device="cpu") as detector:
-            return [detector(dict(zip(inputs, scene.images, strict=True))) for scene in self.scenes]
+        if bundle.path not in self.detections:
+            frames = [dict(zip(self.trained.design.inputs, scene.images, strict=True)) for scene in self.scenes]
+            with edgekit.Detector(bundle.path, conf=CONF, device="cpu") as detector:
+                self.detections[bundle.path] = [detector(frame) for frame in frames]
+        return self.detections[bundle.path]
 
     def scores(self, bundle):
         return score([Labels.of(scene.xyxy, scene.class_id) for scene in self.scenes], self.detect(bundle))
@@ -57,7 +60,7 @@ def deployed(request, tmp_path_factory):
     commands.deploy(FOLDER / f"{network}.npz", folder, frames, build=False)
     scenes = [generated(seed, len(design.inputs), max(design.size), design.zoom) for seed in range(100)]
     bundles = (Bundle.open(folder / f"{network}-{precision}.edgekit") for precision in ("fp16", "int8"))
-    return Deployed(Trained.load(FOLDER / f"{network}.npz"), *bundles, scenes)
+    return Deployed(Trained.load(FOLDER / f"{network}.npz"), *bundles, scenes, {})
 
 
 def pytorch_detections(trained, images, iou):

@@ -21,13 +21,13 @@ def torch_function(case):
         return lambda *inputs: attention.deformable_attention(*inputs, shapes, points)
     if case.name == "InverseRealFft2":
         width, norm = 2 * case.inputs[0].shape[3] - 2 + given["odd_width"], _NORMS[1 - given["power"]]
-        return lambda spectrum: fourier.inverse_real_fft2(spectrum, width, norm)
+        return lambda spectrum: fourier.InverseRealFft2(norm)(spectrum, width)
     return {
-        "AffineSample": lambda x, theta: sampling.affine_sample(
-            x, theta.to(x.dtype), bool(given["align_corners"]), given["padding_mode"]
+        "AffineSample": lambda x, theta: sampling.AffineSample(bool(given["align_corners"]), given["padding_mode"])(
+            x, theta.to(x.dtype)
         ),
         "DySample": lambda x, offset: sampling.dysample(x, offset, **given),
-        "RealFft2": lambda x: fourier.real_fft2(x, _NORMS[given["power"]]),
+        "RealFft2": lambda x: fourier.RealFft2(_NORMS[given["power"]])(x),
         "SelectiveScan": lambda *inputs: scan.selective_scan(*inputs, **given),
         "SelectiveScan2d": scan.selective_scan_2d,
     }[case.name]

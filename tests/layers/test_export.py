@@ -201,6 +201,7 @@ def test_a_value_frozen_by_tracing_is_caught_and_the_old_file_is_kept(tmp_path):
     [
         (Function(lambda x: x if x.sum() > 0 else -x), torch.ones(1, 4), {}, ModelError, "Function cannot be exported"),
         (nn.Linear(3, 2), torch.ones(1, 4), {}, ModelError, "Linear does not run on the example"),
+        (Function(lambda x: (x + 1) / 0), torch.ones(1, 4), {}, VerificationError, "cannot be checked"),
         (nn.ReLU(), np.ones((1, 4)), {}, InputError, "example tensors"),
         ("model.pt", torch.ones(1, 4), {}, InputError, "torch.nn.Module"),
         (nn.ReLU(), torch.ones(1, 4), {"recipe": {"colour": "rgb"}}, InputError, "no field colour"),

@@ -24,7 +24,6 @@ class Builder(ir.tape.Tape):
 
     def __init__(self, names: Iterator[str] | None = None) -> None:
         super().__init__()
-        self.layers: set[Layer] = set()  # those that `call` has used
         self._names = names or (f"t{index}" for index in itertools.count())
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
@@ -43,7 +42,6 @@ class Builder(ir.tape.Tape):
 
     def call(self, layer: "Layer", inputs: Sequence[Any], **attributes: Any) -> Value:
         """Record a layer's own node and return its output."""
-        self.layers.add(layer)
         return self.node(layer.name, inputs, 1, layer.namespace, **attributes, **layer.plugin_attributes)[0]
 
     def constant(self, value: Any) -> Value:
