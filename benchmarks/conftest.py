@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness import Row, alternate, rows_of, table
-from tests.support.fixtures import ROOT, data, private_cache  # noqa: F401
+from tests.support.fixtures import ROOT, data, private_cache, strict_passes  # noqa: F401
 
 _ROWS = pytest.StashKey[list[Row]]()
 _MACHINE = pytest.StashKey[dict[str, str]]()

@@ -73,7 +73,7 @@ def apply_onnx_tool(model: ir.Model, tool: Callable[[onnx.ModelProto], onnx.Mode
     initializers = dict(graph.initializers)
     for value, tensor in weights.items():
         empty = ir.serde.deserialize_tensor(onnx.TensorProto(data_type=int(tensor.dtype), dims=tensor.shape.numpy()))
-        initializers[str(value.name)] = ir.Value(name=value.name, const_value=empty)
+        initializers[str(value.name)] = ir.val(value.name, tensor.dtype, tensor.shape.numpy(), const_value=empty)
     outline = copy.copy(model)
     outline.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
     outline.graph = ir.GraphView(  # type: ignore[assignment]
@@ -307,6 +307,27 @@ def sizes(value: ir.Value | None) -> tuple[int | None, ...] | None:
     if value is None or value.shape is None:
         return None
     return tuple(size if isinstance(size, int) else None for size in value.shape)
+
+
+def channels(value: ir.Value | None) -> int:
+    """Return the size of a value's second axis, or 0 if it is not known."""
+    return (sizes(value) or (0, 0))[1] or 0
+
+
+def slices_of(node: ir.Node) -> dict[int, slice] | None:
+    """Return what a Slice with constant bounds takes, by axis. Any other node gives None."""
+    shape = sizes(node.inputs[0]) if is_op(node, "Slice") else None
+    if shape is None or any(value is not None and constant(value) is None for value in node.inputs[1:]):
+        return None
+    starts, ends, axes, steps = (operand(node, index) for index in range(1, 5))
+    if starts is None or ends is None:
+        return None
+    return {
+        int(index if axes is None else axes[index]) % len(shape): slice(
+            int(starts[index]), int(ends[index]), 1 if steps is None else int(steps[index])
+        )
+        for index in range(len(starts))
+    }
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import edgekit
 from edgekit import sample
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.device import find_gpu
-from tests.support.fixtures import ROOT, data, private_cache  # noqa: F401
+from tests.support.fixtures import ROOT, data, private_cache, strict_passes  # noqa: F401
 from tests.support.orin import orin  # noqa: F401
 
 settings.register_profile(
@@ -39,18 +39,19 @@ def sample_bundle(scenes, tmp_path_factory):
 @pytest.fixture(scope="module")
 def simplifier_in_process():
     """Its child process would take longer than all the rest of a toy's conversion."""
-    import onnx
+    import onnx_ir as ir
     import onnxsim
 
-    from edgekit.compiler import legacy, passes
+    from edgekit import graphs
     from edgekit.compiler.network import Network
+    from edgekit.compiler.passes import order
 
     def simplify(network):
-        model = onnxsim.simplify(onnx.load_from_string(network.proto.SerializeToString()))[0]
-        return Network(legacy.finish(legacy.edit(model)), network.spec)
+        model = graphs.from_proto(onnxsim.simplify(ir.to_proto(network.model))[0])
+        return Network(graphs.finish(graphs.edit(model)), network.spec)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "simplify", simplify)
+        patch.setattr(order, "simplify", simplify)
         yield
 
 

@@ -59,10 +59,8 @@ def inspect(model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETP
     except (ModelError, InferenceError) as error:
         return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))
     resizable, spec, notes = source.resizable, recognised.network.spec, recognised.notes
-    del source  # each of these holds the weights
-    rewriter = passes.start(recognised, resizable, samples, settings, progress)
-    del recognised
-    passes.rewrite(rewriter, resizable, samples, settings)
+    rewriter = passes.optimise(recognised, resizable, samples, settings)
+    del source, recognised  # each of these holds the source's weights
     return replace(
         _with_graph(found, rewriter.network.proto, rewriter.network.spec.batch),
         spec=spec,

@@ -1,8 +1,9 @@
-"""`Network`, which the compiler's stages hand to each other."""
+"""What the compiler's stages hand to each other: a `Network`, its `Results`, and the `Analysis` of a source."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,11 +13,14 @@ from edgekit import graphs
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import ModelSpec
+from edgekit.compare.comparator import Observation
+from edgekit.compare.comparison import EXACT, Comparison, Tolerance
 from edgekit.compiler.memory import open_session, reclaim
+from edgekit.progress import Progress, silent, tracked
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.detections import Detections
-from edgekit.tasks.detection.postprocess import DecodeFunction, postprocess
-from edgekit.tasks.task import CallOptions
+from edgekit.tasks.registry import task_for
+from edgekit.tasks.task import CallOptions, DecodeFunction, Task
 
 Samples = Sequence[Sample]
 """Calibration or test data. It may be read lazily, so a stage iterates over it and keeps none of it."""
@@ -39,6 +43,11 @@ class Network:
     @cached_property
     def proto(self) -> onnx.ModelProto:
         return ir.to_proto(self.model)
+
+    @cached_property
+    def task(self) -> Task[Any]:
+        """The task that postprocesses and compares this network's outputs."""
+        return task_for(self.spec, self.decode)
 
     @cached_property
     def session(self) -> Session:
@@ -69,7 +78,7 @@ class Network:
         return replace(self, model=graphs.extract(self.model, outputs, inputs))
 
     def feed(self, samples: Samples) -> Tensors:
-        """Preprocess samples into one batch. They are repeated where the graph's batch is fixed and larger."""
+        """Preprocess samples into one batch. A graph with a fixed batch gets exactly that many, repeated if need be."""
         feeds = [feed_of(sample, self.spec.inputs) for sample in samples]
         rows = range(self.fixed_batch or len(feeds))
         return {name: np.concatenate([feeds[row % len(feeds)][name] for row in rows]) for name in feeds[0]}
@@ -85,15 +94,43 @@ class Network:
     def detect(self, sample: Sample, options: CallOptions) -> Detections:
         """Return a detector's detections, in the pixels of the sample's first frame."""
         height, width = sample[0].shape[:2]
-        return postprocess(self.run(sample), self.spec, options, (width, height), self.decode)
+        found: Detections = self.task.postprocess(self.run(sample), options, (width, height))
+        return found
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a network gives on some samples."""
+
+    network: Network
+    observations: Sequence[Observation[Any]]
+
+    @classmethod
+    def of(cls, network: Network, samples: Samples, progress: Progress = silent, stage: str = "") -> "Results":
+        """Run a network on each sample, and then unload it. Raises VerificationError if it gives NaN."""
+        comparator = network.task.comparator
+        observations = [comparator.observe(network.run(one), one) for one in tracked(samples, stage, progress)]
+        network.unload()
+        return cls(network, observations)
+
+    @property
+    def outputs(self) -> list[Tensors]:
+        """Each sample's raw outputs."""
+        return [one.outputs for one in self.observations]
+
+    def compare(self, candidate: "Results", tolerance: Tolerance = EXACT) -> Comparison:
+        """Compare another network's results on the same samples with these."""
+        return self.network.task.comparator.compare(self.observations, candidate.observations, tolerance)
 
 
 @dataclass(frozen=True)
 class Analysis:
+    """The network that an analyser found in a source model."""
+
     network: Network
     notes: tuple[str, ...]  # for the user: what was assumed or left out
     _at_size: Callable[[tuple[int, int]], Network] = field(repr=False)
 
     def resized(self, width: int, height: int) -> "Analysis":
-        """A resizable source at another input size, with all that was settled kept."""
+        """Return the analysis of a resizable source at another input size, with the same recipe and kind of head."""
         return replace(self, network=self._at_size((width, height)))

@@ -8,14 +8,14 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import fusion, legacy
 from edgekit.errors import InputError
+from edgekit.layers import variants
 
 OLDEST_JETPACK = "6.1"
 
 _TENSORRT = {"6": (10, 3), "6.1": (10, 3), "6.2": (10, 3), "7": (10, 16), "7.2": (10, 16), "7.2.2": (11, 4)}
 _MOST_TOP_K = 3840
-_RESIZE_MODES = ("half_pixel_symmetric", "tf_crop_and_resize")  # that it lacks
+_MISSING_RESIZE_MODES = ("half_pixel_symmetric", "tf_crop_and_resize")
 
 _REWRITTEN = "Convert rewrites it with standard operators where its sizes are fixed."
 _USUALLY_REWRITTEN = "Convert rewrites it where its types and sizes are known."
@@ -45,11 +45,13 @@ _TYPES = {_Type.FLOAT, _Type.FLOAT16, _Type.BFLOAT16, _Type.DOUBLE, _Type.BOOL}
 _TYPES |= {_Type.INT64, _Type.INT32, _Type.INT8, _Type.UINT8, _Type.INT4, _Type.FLOAT8E4M3FN}
 _FLOAT_ONLY = ("Gemm", "MatMul", "PRelu", "Pow", "Relu", "Erf")
 _NO_BOOLEANS = ("DepthToSpace", "SpaceToDepth", "GridSample", "Resize", "ReduceMax", "ReduceMin")
-_CONSTANT_AXES = {"CumSum": 1, "Pad": 3}  # the input's position; each reduction's is 1
+_CONSTANT_AXES = {"CumSum": 1, "Pad": 3}  # which input holds the axes; for a reduction it is input 1
 
 
 @dataclass(frozen=True)
 class Blocker:
+    """An operator that TensorRT cannot take, how often it occurs, and what to do about it."""
+
     operator: str
     count: int
     cause: str
@@ -60,29 +62,34 @@ class Blocker:
 
 
 def tensorrt_of(jetpack: str) -> tuple[int, int]:
+    """Return the version of TensorRT that a JetPack release has."""
     for release in (jetpack, jetpack.rpartition(".")[0]):
         if release in _TENSORRT and (release == jetpack or "." in release):
             return _TENSORRT[release]
     raise InputError(f"JetPack {jetpack!r} is not one that edgekit supports. Use 6.1, 6.2, 7.2 or 7.2.2.")
 
 
-def find_blockers(model: onnx.ModelProto, jetpack: str = OLDEST_JETPACK) -> list[Blocker]:
-    """All of them, in branches, loops and functions too."""
-    version, opset = tensorrt_of(jetpack), legacy.opset_of(model)
-    graph = legacy.edit(fusion.without_plugins(model)).graph
-    found = Counter((node.op_type, *why) for node in graph.all_nodes() if (why := _objection(node, version, opset)))
+def find_blockers(model: ir.Model | onnx.ModelProto, jetpack: str = OLDEST_JETPACK) -> list[Blocker]:
+    """List what this JetPack's TensorRT cannot take, in branches, loops and functions too."""
+    model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model  # TRANSITIONAL
+    version, opset = tensorrt_of(jetpack), graphs.opset_of(model)
+    graph = graphs.edit(variants.without_plugins(model)).graph
+    found = Counter((node.op_type, *why) for node in graph.all_nodes() if (why := _refusal(node, version, opset)))
     return [Blocker(operator, count, cause, fix) for (operator, cause, fix), count in sorted(found.items())]
 
 
 def listed(blockers: Sequence[Blocker]) -> str:
+    """Return a message with a line for each blocker."""
     return "\n  ".join([f"TensorRT on JetPack {OLDEST_JETPACK} cannot take these operators:", *map(str, blockers)])
 
 
 def is_too_new(op_type: str, opset: int, newest: int = 20) -> bool:
+    """Tell whether an operator first appeared after the newest opset that TensorRT knows."""
     return opset > newest and onnx.defs.has(op_type, opset) and not onnx.defs.has(op_type, newest)
 
 
-def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str, str] | None:
+def _refusal(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str, str] | None:
+    """Return the cause and fix if this version of TensorRT cannot take a node."""
     op_type, settings = node.op_type, graphs.attributes_of(node)
     rank = len(graphs.sizes(node.inputs[0]) or ()) if node.inputs else 0
     if node.domain or not onnx.defs.has(op_type):
@@ -96,7 +103,7 @@ def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str
     if is_too_new(op_type, opset, newest):
         return f"it is newer than opset {newest}", f"Export at opset {newest} or lower."
     if op_type == "GridSample" and rank > 4 and version < (11, 2):
-        return "it samples a volume", "Sample each depth as a picture, or use JetPack 7.2.2."
+        return "it samples a volume", "Sample each depth as an image, or use JetPack 7.2.2."
     if op_type == "GridSample" and settings.get("mode") == "linear":
         return 'TensorRT silently reads its mode "linear" as nearest', "Convert rewrites it."
     if op_type == "GridSample" and settings.get("mode") == "cubic":
@@ -105,7 +112,7 @@ def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str
         return f"it keeps more than {_MOST_TOP_K}", "Export with a smaller top-k."
     if op_type == "Resize" and settings.get("antialias"):
         return "it is antialiased", "Export with antialias=False."
-    if op_type == "Resize" and settings.get("coordinate_transformation_mode") in _RESIZE_MODES:
+    if op_type == "Resize" and settings.get("coordinate_transformation_mode") in _MISSING_RESIZE_MODES:
         return f"it uses {settings['coordinate_transformation_mode']}", "Use half_pixel, asymmetric or align_corners."
     if op_type in ("AveragePool", "LpPool", "MaxPool") and max(settings.get("dilations", [1])) > 1:
         return "it is dilated", "Export with a dilation of 1."
@@ -115,11 +122,11 @@ def _objection(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str
         return "it has a reduction", _USUALLY_REWRITTEN
     if op_type == "DeformConv" and (rank > 4 or (pads := settings.get("pads", ()))[:2] != pads[2:]) and rank != 3:
         return "it is 3-D or unevenly padded", "Pad its input first, and export again."
-    return (_type_objection(node) or _setting_objection(node, opset)) if version < (10, 16) else None
+    return (_type_refusal(node) or _attribute_refusal(node, opset)) if version < (10, 16) else None
 
 
-def _type_objection(node: ir.Node) -> tuple[str, str] | None:
-    """TensorRT 10.3's."""
+def _type_refusal(node: ir.Node) -> tuple[str, str] | None:
+    """Return the cause and fix if TensorRT 10.3 refuses a node's types."""
     taken = {value.dtype for value in node.inputs if value is not None and value.dtype is not None}
     given = {value.dtype for value in node.outputs if value.dtype is not None}
     if lacking := sorted((taken | given) - _TYPES):
@@ -135,8 +142,8 @@ def _type_objection(node: ir.Node) -> tuple[str, str] | None:
     return None
 
 
-def _setting_objection(node: ir.Node, opset: int) -> tuple[str, str] | None:
-    """TensorRT 10.3's."""
+def _attribute_refusal(node: ir.Node, opset: int) -> tuple[str, str] | None:
+    """Return the cause and fix if TensorRT 10.3 refuses a node's attributes or operands."""
     op_type, settings = node.op_type, graphs.attributes_of(node)
     sizes = [graphs.sizes(value) for value in node.inputs]
     axes = 1 if op_type.startswith("Reduce") else _CONSTANT_AXES.get(op_type)
@@ -148,7 +155,7 @@ def _setting_objection(node: ir.Node, opset: int) -> tuple[str, str] | None:
         return "it has a reduction attribute", _USUALLY_REWRITTEN
     if op_type == "ScatterElements" and settings.get("reduction", "none") == "none":
         pairs = zip(sizes[0] or (), sizes[1] or (), strict=False)
-        if any(room and count and count > room for room, count in pairs):
+        if any(size and count and count > size for size, count in pairs):
             return "it has more indices than places", "Leave the repeated indices out, and export again."
     if op_type == "GroupNormalization" and opset >= 21:
         return "it has a scale for each channel", _USUALLY_REWRITTEN

@@ -59,10 +59,8 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
     recognised = _recognise(source, calibration, settings, progress)
     resizable, digest = source.resizable, source.sha256
     source_recipes, source_notes = recognised.network.spec.recipes, recognised.notes
-    del source  # each of these holds the weights
-    rewriter = passes.start(recognised, resizable, samples, settings, progress)
-    del recognised
-    passes.rewrite(rewriter, resizable, samples, settings)
+    rewriter = passes.optimise(recognised, resizable, samples, settings)
+    del source, recognised  # each of these holds the source's weights
     network = rewriter.network
 
     precision = "int8" if prequantized else settings.precision
@@ -88,7 +86,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
         notes.append(diagnostics.on_classes(network.spec.names))
     if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
         notes += diagnostics.on_frame_size(network, resizable, calibration.sizes)
-    blockers = operators.find_blockers(network.proto)
+    blockers = operators.find_blockers(network.model)
     report: Any = {
         "precision": precision,
         "checked": evidence.report,

@@ -12,7 +12,7 @@ import edgekit
 from edgekit import sample
 from edgekit.api.model_cache import cached_bundle
 from edgekit.bundle import Bundle, publishing
-from edgekit.compiler import fp16 as half
+from edgekit.compiler.fp16 import mixed_precision
 from edgekit.errors import BundleError, ModelError
 from tests.support.nets import altered_sample
 
@@ -62,7 +62,7 @@ def test_a_hit_imports_no_compiler_and_repeats_what_was_assumed(tmp_path):
 
 def test_a_model_that_fails_in_fp16_runs_in_fp32_and_says_so(tmp_path, monkeypatch, caplog):
     source = altered_sample(tmp_path / "m.onnx", "large = Mul(before, gain)\n after = Div(large, gain)", gain=1e6)
-    monkeypatch.setattr(half, "find_risks", lambda *_: {})
+    monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
     assert count_in(source)
     assert cached_bundle(source).manifest.graphs[0].precision == "fp32"
     assert "in FP32 instead" in caplog.text

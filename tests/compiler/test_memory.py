@@ -11,7 +11,7 @@ from edgekit import sample
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.calibration import frame_loading, load_calibration
 from edgekit.compiler.calibration.lazy import joined, mapped
-from edgekit.compiler.fp16.ranges import measure_peaks
+from edgekit.compiler.fp16.mixed_precision import measure_peaks
 from edgekit.compiler.int8 import fitting, rounding
 from edgekit.compiler.spool import SpooledFiles
 from edgekit.errors import InputError

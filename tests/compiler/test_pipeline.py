@@ -11,13 +11,12 @@ import pytest
 
 import edgekit
 from edgekit import sample
-from edgekit.compiler import fp16 as half
-from edgekit.compiler import passes
-from edgekit.compiler.passes import simplifier
-from edgekit.compiler.verify import check_same_detections
+from edgekit.compiler.fp16 import mixed_precision
+from edgekit.compiler.passes import order, simplifier
 from edgekit.errors import BundleError, VerificationError
 from edgekit.runtime.verification import read_self_test
 from tests.support.cli import run_cli
+from tests.support.matching import check_same_detections
 from tests.support.nets import altered_sample, files_of
 
 SCENES = [sample.scene(seed).image for seed in (10, 11, 12)]
@@ -100,16 +99,17 @@ def test_the_users_frames_stay_out_of_the_bundle(sample_bundle):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_wrong_a_raising_and_a_crashing_rewrite_are_dropped(batch, sample_bundle, monkeypatch, tmp_path):
     def wrong(network):
-        model = onnx.load_from_string(network.proto.SerializeToString())
-        next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "HardSigmoid"
+        model = network.model.clone()
+        next(node for node in model.graph if node.op_type == "Sigmoid").op_type = "HardSigmoid"
         return replace(network, model=model)
 
-    monkeypatch.setattr(passes, "EXACT_PASSES", {"wrong": wrong, "raising": lambda network: [][0]})
+    monkeypatch.delenv("EDGEKIT_STRICT")
+    monkeypatch.setattr(order, "EXACT_PASSES", {"wrong": wrong, "raising": lambda network: [][0]})
     monkeypatch.setattr(simplifier, "_CHILD", "import os, signal; os.kill(os.getpid(), signal.SIGSEGV)")
     options = ["--batch", batch, "--precision", "fp32", "--no-build"]
     code, _, err = run_cli("convert", sample.MODEL, "-o", tmp_path / "b", *options)
     assert code == 0, err
-    for told in ('"wrong" was left out', '"raising" was left out', "onnxsim crashed (Segm", "Little was checked"):
+    for told in ('"wrong" was left out', '"raising" was left out', "it crashed (Segm", "Little was checked"):
         assert told in err
     bundle = edgekit.bundle.Bundle.open(tmp_path / "b")
     assert bundle.manifest.spec.batch == batch
@@ -147,7 +147,7 @@ def test_grid_sampling_at_opset_20_reaches_tensorrt_as_linear(tmp_path):
 def test_an_overflow_that_was_not_foreseen_publishes_nothing(old, monkeypatch, tmp_path):
     nodes = "large = Mul(before, gain)\n kept = Abs(large)\n sign = Sign(before)\n back = Div(kept, gain)\n"
     source = altered_sample(tmp_path / "m.onnx", nodes + "after = Mul(back, sign)", gain=60000.0)
-    monkeypatch.setattr(half, "find_risks", lambda *_: {})
+    monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
     with pytest.raises(VerificationError, match="--precision fp32"):
         edgekit.convert(source, old, build=False)
 

@@ -6,10 +6,9 @@ import pytest
 import edgekit
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
-from edgekit.compiler.network import Network
-from edgekit.compiler.passes.batch import check_independent
+from edgekit.compiler.network import Network, Results
 from edgekit.compiler.passes.frame import cropped
-from edgekit.compiler.verify import Results
+from edgekit.compiler.passes.shapes import check_independent
 from edgekit.media.images import find_images, read_image
 from tests.support.converted import MAIN_MODELS, few_frames, int8_bundle
 from tests.support.matching import check_same_detections, count

@@ -22,3 +22,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGEKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_passes():
+    """A bug in a pass raises, in child processes too. A test that plants one deletes the variable."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGEKIT_STRICT", "1")
+        yield

@@ -4,11 +4,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span
-from edgekit.compiler.network import Network
+from edgekit.compiler.network import Network, Results
 from edgekit.compiler.synthetic import generated_samples
-from edgekit.compiler.verify import Results, check_same
 
 FRAMES = generated_samples(count=3)
 CLASSES = 3
@@ -43,7 +42,7 @@ def detector(body="y = Relu(x)", *, stem=_STEM, head=_HEAD, size=(64, 64), opset
     spec = ModelSpec(
         (Recipe("image", width, height),), DetectionOutput(Head("tiny", CLASSES, (level,), "ltrb"), ("a", "b", "c"))
     )
-    return Network(model, spec)
+    return Network(graphs.from_proto(model), spec)
 
 
 def add_constants(model, constants):
@@ -72,13 +71,13 @@ def altered_sample(path, nodes, opset=None, **constants):
 
 
 def op_types(network):
-    return [node.op_type for node in network.proto.graph.node]
+    return [node.op_type for node in network.model.graph]
 
 
 def assert_exact(before, after):
     assert after is not before
-    onnx.checker.check_model(after.proto, full_check=True)
-    check_same(Results.of(before, FRAMES), Results.of(after, FRAMES))
+    onnx.checker.check_model(graphs.serialize(after.model), full_check=True)
+    Results.of(before, FRAMES).compare(Results.of(after, FRAMES)).require()
 
 
 def files_of(folder):

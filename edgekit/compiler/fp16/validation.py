@@ -9,9 +9,8 @@ from edgekit.bundle.report import Fp16Report, ValidationCounts
 from edgekit.compare.comparison import FP16, INT8_IN_FP16, Comparison, Tolerance
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16 import to_half_explained, with_half_rounding
-from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.network import Network, Results, Samples
 from edgekit.compiler.synthetic import generated_for, images_of, with_images
-from edgekit.compiler.verify import Results
 from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress
 from edgekit.tasks.registry import task_for

@@ -13,10 +13,9 @@ from edgekit.bundle import Head, Level, ModelSpec, Recipe, Span
 from edgekit.compare.comparison import EXACT, RESIZED, Check, Comparison
 from edgekit.compare.output_summary import rms, spread
 from edgekit.compiler.calibration.lazy import mapped
-from edgekit.compiler.network import Analysis, Network, Samples
+from edgekit.compiler.network import Analysis, Network, Results, Samples
 from edgekit.compiler.passes.shapes import with_input_shapes
 from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, with_images
-from edgekit.compiler.verify import Results
 from edgekit.errors import ModelError, VerificationError, option
 from edgekit.tasks.detection.decode import channels_of, level_boxes
 from edgekit.tasks.registry import task_for
@@ -65,7 +64,7 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
         raise ModelError("its inputs differ in size")
     recipes = tuple(replace(recipe, width=width, height=height) for recipe in spec.recipes)
     shapes = {recipe.input: (network.fixed_batch or 1, *recipe.shape) for recipe in recipes}
-    model = with_input_shapes(network.proto, shapes, free_batch=False)
+    model = with_input_shapes(network.model, shapes, free_batch=False)
     head = _resized_head(spec.head, old, recipes[0])
     return replace(network, model=model, spec=replace(spec.with_recipes(recipes).with_head(head), frame=frame))
 

@@ -1,6 +1,6 @@
 """Running a head's box branch, and its branch of extra channels, only where a score passes the threshold.
 
-The rows and the columns within reach of a passing cell are gathered into a smaller map. There each passing cell has the
+The rows and the columns near a passing cell are gathered into a smaller map. There each passing cell has the
 neighbours that it has in the whole map, so its box is the same; the other cells' boxes are never read. Shapes then
 depend on the data, which suits the CPU and no CUDA graph.
 """
@@ -8,22 +8,18 @@ depend on the data, which suits the CPU and no CUDA graph.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Head, Level
-from edgekit.compiler import legacy
-from edgekit.compiler.network import Network, Samples
-from edgekit.compiler.passes.layers import POINTWISE
-from edgekit.compiler.verify import Results, check_same
+from edgekit.compiler.network import Network, Results, Samples
 from edgekit.errors import VerificationError
-from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.decode import THRESHOLD_INPUT
 
-_LEAST_MULTIPLY_ADDS_A_VALUE = 100  # a branch with less work for each value that is moved gains nothing
+_LEAST_MULTIPLY_ADDS_PER_VALUE = 100  # with less work for each value that is gathered, a branch gains nothing
 _ROUNDING = 1e-3
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
@@ -31,16 +27,16 @@ _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 class _Branch(NamedTuple):
     source: ir.Value
     nodes: list[ir.Node]
-    reach: int  # how many cells away an input can change an output
+    radius: int  # of its receptive field, in cells
     multiply_adds: int  # for one cell
 
 
 def compute_boxes_lazily(network: Network) -> Network:
-    """Unless the graph is given a threshold, every cell passes."""
+    """Give the graph an optional threshold input, below which it skips cells. Without one, every cell passes."""
     head = network.spec.head
     if head is None or head.activation == "softmax" or network.decode:
         return network
-    model = legacy.edit(network.proto)
+    model = graphs.edit(network.model)
     graph = model.graph
     outputs = {str(value.name): value for value in graph.outputs}
     shapes = {name: (graphs.sizes(value) or ())[1:] for name, value in outputs.items()}
@@ -49,26 +45,25 @@ def compute_boxes_lazily(network: Network) -> Network:
         gate = level.objectness or level.scores
         for name in _read_for_survivors(level):
             if _has_maps_of_its_own(level, head, shapes) and (branch := _branch_of(outputs[name])):
-                _make_lazy(graph, branch, outputs[name], outputs[gate.output], threshold)
+                _make_lazy(branch, outputs[name], outputs[gate.output], threshold, graphs.opset_of(model))
     if not threshold.uses():
         return network
     graph.inputs.append(threshold)
-    return replace(network, model=legacy.finish(model))
+    return replace(network, model=graphs.finish(model))
 
 
 def check_lazy(before: Results, after: Results, samples: Samples) -> None:
-    """As for any exact rewrite; and with a threshold that few cells pass, those cells must keep their boxes."""
-    check_same(before, after)
+    """Check as for any exact rewrite, and that the few cells that pass a high threshold keep their boxes."""
+    before.compare(after).require()
     network, head = after.network, after.network.spec.head
     assert head is not None
     shapes = {name: tensor.shape for name, tensor in before.outputs[0].items()}
-    for images, dense in zip(samples, before.outputs, strict=True):
-        feed = feed_of(images, network.spec.recipes)
-        feed = {name: tensor.repeat(network.fixed_batch or 1, axis=0) for name, tensor in feed.items()}
+    for sample, dense in zip(samples, before.outputs, strict=True):
+        feed = network.feed([sample])
         for level in filter(partial(_has_maps_of_its_own, head=head, shapes=shapes), head.levels):
             gate = dense[(level.objectness or level.scores).output].max(axis=0)
             threshold = np.array(np.quantile(gate, 0.99), np.float32)
-            outputs, passing = network.session.run(feed | {THRESHOLD_INPUT: threshold}), gate > threshold + _ROUNDING
+            outputs, passing = network.run_feed({**feed, THRESHOLD_INPUT: threshold}), gate > threshold + _ROUNDING
             for lazy, whole in ((outputs[name][0], dense[name]) for name in _read_for_survivors(level)):
                 if lazy.shape != whole.shape or (np.abs(lazy - whole)[:, passing] > _ROUNDING * whole.std()).any():
                     raise VerificationError("it changes boxes")
@@ -89,20 +84,20 @@ def _has_maps_of_its_own(level: Level, head: Head, shapes: Mapping[str, tuple[in
 
 
 def _branch_of(output: ir.Value) -> _Branch | None:
-    """The longest run of size-keeping layers before an output that reads one tensor and serves nothing else."""
+    """Return the longest run of size-keeping layers before an output that reads one tensor and serves nothing else."""
     nodes: list[ir.Node] = []
-    waiting, reach, work, best = [output], 0, 0, None
+    waiting, radius, work, best = [output], 0, 0, None
     while ready := next((value for value in waiting if _can_join(value, nodes, output)), None):
         node = graphs.producer(ready)
         nodes.append(node)
         waiting.remove(ready)
         waiting += [v for v in dict.fromkeys(node.inputs) if v and graphs.constant(v) is None and v not in waiting]
         if node.op_type == "Conv" and (weights := graphs.operand(node, 1)) is not None:
-            reach, work = reach + max(node.attributes.get_ints("pads", [0])), work + weights.size
+            radius, work = radius + max(node.attributes.get_ints("pads", [0])), work + weights.size
             if len(waiting) == 1:
-                best = _Branch(waiting[0], list(nodes), reach, work)
-    moved = sum((graphs.sizes(value) or (0, 0))[1] or 0 for value in (output, best and best.source))
-    return best if best and best.multiply_adds >= _LEAST_MULTIPLY_ADDS_A_VALUE * moved else None
+                best = _Branch(waiting[0], list(nodes), radius, work)
+    moved = graphs.channels(output) + graphs.channels(best.source if best else None)
+    return best if best and best.multiply_adds >= _LEAST_MULTIPLY_ADDS_PER_VALUE * moved else None
 
 
 def _can_join(value: ir.Value, nodes: list[ir.Node], output: ir.Value) -> bool:
@@ -115,41 +110,35 @@ def _can_join(value: ir.Value, nodes: list[ir.Node], output: ir.Value) -> bool:
     if node.op_type == "Conv":
         return same_size and graphs.operand(node, 1) is not None and "auto_pad" not in node.attributes
     constants = [array for array in map(graphs.constant, node.inputs) if array is not None]
-    return node.op_type in POINTWISE and all(array.size == 1 for array in constants)
+    return node.op_type in graphs.POINTWISE and all(array.size == 1 for array in constants)
 
 
-def _make_lazy(graph: ir.Graph, branch: _Branch, output: ir.Value, gate: ir.Value, threshold: ir.Value) -> None:
-    def node(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        name = f"{output.name}.lazy{len(graph)}"
-        values = [
-            v if isinstance(v, ir.Value) else graphs.add_constant(graph, name + ".k", np.array(v)) for v in inputs
-        ]
-        return graphs.add_node(graph, name, op_type, values, **attributes)
+def _make_lazy(branch: _Branch, output: ir.Value, gate: ir.Value, threshold: ir.Value, opset: int) -> None:
+    op = graphs.NodeBuilder(output)
 
     def highest(value: ir.Value, axes: list[int]) -> ir.Value:
-        reduce = partial(node, "ReduceMax", value)
-        return reduce(axes) if graph.opset_imports[""] >= 18 else reduce(axes=axes)
+        return op.ReduceMax(value, axes) if opset >= 18 else op.ReduceMax(value, axes=axes)
 
     best = highest(gate, [0, 1])
     # With the channels last, a Gather copies whole cells.
-    gathered, places = node("Transpose", branch.source, perm=_CHANNELS_LAST), {}
+    gathered, places = op.Transpose(branch.source, perm=_CHANNELS_LAST), {}
     for axis, across in ((2, 3), (3, 2)):
         window, pads = [1, 1], [0, 0]
-        window[axis - 2], pads[axis - 2] = 2 * branch.reach + 1, branch.reach
-        nearby = node("MaxPool", highest(best, [across]), kernel_shape=window, pads=pads * 2)
-        # The first line is always taken, so that the map is never empty.
+        window[axis - 2], pads[axis - 2] = 2 * branch.radius + 1, branch.radius
+        nearby = op.MaxPool(highest(best, [across]), kernel_shape=window, pads=pads * 2)
+        # The first row and column are always taken, so that the map is never empty.
         first = np.arange((graphs.sizes(output) or ())[axis] or 0) == 0
-        taken = node("Or", node("Greater", node("Reshape", nearby, [-1]), threshold), first)
-        gathered = node("Gather", gathered, node("Reshape", node("NonZero", taken), [-1]), axis=axis - 1)
-        places[axis] = node("Sub", node("CumSum", node("Cast", taken, to=int(ir.DataType.INT64)), 0), 1)
-    gathered = node("Transpose", gathered, perm=_CHANNELS_FIRST)
+        taken = op.Or(op.Greater(op.Reshape(nearby, [-1]), threshold), first)
+        gathered = op.Gather(gathered, op.Reshape(op.NonZero(taken), [-1]), axis=axis - 1)
+        places[axis] = op.Sub(op.CumSum(op.Cast(taken, to=int(ir.DataType.INT64)), 0), 1)
+    gathered = op.Transpose(gathered, perm=_CHANNELS_FIRST)
     for reader, index in list(branch.source.uses()):
         if reader in branch.nodes:
             reader.replace_input_with(index, gathered)
     for inner in branch.nodes[1:]:
         inner.outputs[0].shape = None
-    small = node("Transpose", output, perm=_CHANNELS_LAST)
-    spread = node("Gather", node("Gather", small, places[3], axis=2), places[2], axis=1)
-    graphs.replace_value(output, node("Transpose", spread, perm=_CHANNELS_FIRST))
+    small = op.Transpose(output, perm=_CHANNELS_LAST)
+    spread = op.Gather(op.Gather(small, places[3], axis=2), places[2], axis=1)
+    graphs.replace_value(output, op.Transpose(spread, perm=_CHANNELS_FIRST))
     graphs.producer(small).replace_input_with(0, output)
     output.shape = None

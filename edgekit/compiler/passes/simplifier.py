@@ -1,8 +1,6 @@
 """Folding constants and batch norms with onnxsim, in a child process because it has been known to crash."""
 
-import signal
-import subprocess
-import sys
+import os
 import tempfile
 import uuid
 from dataclasses import replace
@@ -10,16 +8,16 @@ from pathlib import Path
 
 import onnx
 
+from edgekit import graphs
 from edgekit.bundle.writer import removed_afterwards
-from edgekit.compiler import fusion, legacy
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.spool import storing
-from edgekit.compiler.weights import weight_bytes
-from edgekit.device.children import child_environment
+from edgekit.device.children import describe_failure, run_python
 from edgekit.errors import ModelError
+from edgekit.layers import variants
 
-# Not multiprocessing, which would run the user's script again. Given a path, onnxsim makes the fewest copies.
+# Given a path, onnxsim makes the fewest copies.
 _CHILD = """
 import sys
 sys.modules["torch"] = None  # onnxsim would import it, which takes 200 MB, and does not need it for this
@@ -29,20 +27,16 @@ onnx.save(onnxsim.simplify(sys.argv[1])[0], sys.argv[1])
 
 
 def simplify(network: Network) -> Network:
+    """Return what onnxsim makes of a network, or raise ModelError if it fails."""
     folder = Path(tempfile.gettempdir(), f"edgekit-{uuid.uuid4().hex}")
     with removed_afterwards(folder):
         path = folder / "model.onnx"
         with storing():
             folder.mkdir(mode=0o700)
-            onnx.save(network.proto, path)
-        reclaim(weight_bytes(network.proto))
-        command = [sys.executable, "-c", _CHILD, str(path)]
-        environment = child_environment() | {"TMPDIR": str(folder)}
-        child = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace", check=False
-        )
-        if child.returncode < 0:
-            raise ModelError(f"onnxsim crashed ({signal.strsignal(-child.returncode)})")
+            path.write_bytes(graphs.serialize(network.model))
+        reclaim(graphs.weight_bytes(network.model))
+        child = run_python(_CHILD, path, cwd=folder, env=os.environ | {"TMPDIR": str(folder)})
         if child.returncode:
-            raise ModelError(f"onnxsim failed: {child.stderr.strip().rpartition(chr(10))[2]}")
-        return replace(network, model=legacy.finish(legacy.edit(fusion.attach_bodies(onnx.load(path)))))
+            raise ModelError(f"onnxsim failed: {describe_failure(child)}")
+        model = variants.attach_bodies(graphs.from_proto(onnx.load(path)))
+    return replace(network, model=graphs.finish(graphs.edit(model)))

@@ -15,7 +15,7 @@ from edgekit import sample
 from edgekit.compiler.calibration import load_calibration
 from edgekit.compiler.int8 import fitting, quantize, ranges, read_labelled
 from edgekit.compiler.network import Network
-from edgekit.compiler.passes.batch import free_batch
+from edgekit.compiler.passes.shapes import free_batch
 from edgekit.errors import InputError, VerificationError
 from edgekit.evaluation import COCO_OPTIONS, Labels, score
 from tests.support.cli import run_cli

@@ -9,17 +9,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit.compiler.passes import classes
+from edgekit import graphs
+from edgekit.compiler.network import Results
+from edgekit.compiler.passes import class_pruning
+from edgekit.compiler.passes.convolutions import (
+    convolve_before_upsampling,
+    fold_normalisation,
+    merge_siblings,
+    remove_slicing_stem,
+    remove_splits,
+)
 from edgekit.compiler.passes.lazy_boxes import check_lazy, compute_boxes_lazily
-from edgekit.compiler.passes.normalisation import fold_normalisation
-from edgekit.compiler.passes.siblings import merge_siblings
-from edgekit.compiler.passes.splits import remove_slicing_stem, remove_splits
-from edgekit.compiler.passes.upsampling import convolve_before_upsampling
-from edgekit.compiler.verify import Results, check_same_detections
 from edgekit.errors import InputError, VerificationError
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.decode import THRESHOLD_INPUT
 from edgekit.tasks.detection.detections import Detections
+from tests.support.matching import check_same_detections
 from tests.support.nets import FRAMES, assert_exact, detector, op_types, weights
 
 SILU = "c = Conv(x, mix)\n gate = Sigmoid(c)\n whole = Mul(c, gate)\n"
@@ -107,7 +112,7 @@ def with_branches(score_activation="Relu", channels=16, **options):
     return detector(head=head, channels=channels, **constants, **options)
 
 
-def test_twin_branches_run_as_one():
+def test_sibling_branches_run_as_one():
     source = with_branches()
     rewritten = merge_siblings(source)
     assert_exact(source, rewritten)
@@ -142,22 +147,22 @@ def test_every_cell_above_the_threshold_keeps_its_box(dense_and_lazy, count, ima
 @pytest.mark.parametrize("ending", ["scores = Conv(y, score_weights)", "s = Conv(y, score_weights)\n scores = Neg(s)"])
 def test_pruned_classes_keep_their_scores(ending):
     source = detector(head=f"boxes = Conv(y, box_weights, box_bias)\n {ending}")
-    ids = classes.class_ids(source.spec, "c, 1")
-    pruned = classes.keep_classes(source, ids)
-    onnx.checker.check_model(pruned.proto, full_check=True)
+    ids = class_pruning.class_ids(source.spec, "c, 1")
+    pruned = class_pruning.keep_classes(source, ids)
+    onnx.checker.check_model(graphs.serialize(pruned.model), full_check=True)
     assert pruned.spec.names == ("b", "c")
     np.testing.assert_allclose(pruned.run(FRAMES[0])["scores"], source.run(FRAMES[0])["scores"][1:], atol=1e-6)
     with pytest.raises(VerificationError):
-        classes.check_kept(Results.of(source, FRAMES), Results.of(pruned, FRAMES), [0, 1])
+        class_pruning.check_kept(Results.of(source, FRAMES), Results.of(pruned, FRAMES), [0, 1])
 
 
 def test_unknown_classes_and_softmax_heads_are_refused():
     spec = detector().spec
     for wanted in ("d", "3", [-1], " , "):
         with pytest.raises(InputError, match="no class"):
-            classes.class_ids(spec, wanted)
+            class_pruning.class_ids(spec, wanted)
     with pytest.raises(InputError, match="classes= to the Detector"):
-        classes.class_ids(spec.with_head(replace(spec.head, activation="softmax")), "a")
+        class_pruning.class_ids(spec.with_head(replace(spec.head, activation="softmax")), "a")
 
 
 def boxes(*rows):

@@ -7,21 +7,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit.compiler.passes.batch import check_independent, free_batch
 from edgekit.compiler.passes.frame import fit_frame
+from edgekit.compiler.passes.shapes import check_independent, free_batch
 from edgekit.errors import ModelError, VerificationError
 from tests.support.nets import FRAMES, assert_exact, detector, weights
 
 ATTENTION = """
     heads = Reshape(x, {flat})
-    keys = Transpose<perm={turn}>(heads)
-    likeness = MatMul(keys, heads)
-    attention = Softmax(likeness)
+    keys = Transpose<perm={perm}>(heads)
+    logits = MatMul(keys, heads)
+    attention = Softmax(logits)
     mixed = MatMul(heads, attention)
     back = Reshape(mixed, grid)
     small = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(back)
     y = Resize(small, , , grid)"""
-FORMS = [ATTENTION.format(flat="by_head", turn=[0, 1, 3, 2]), ATTENTION.format(flat="heads_in_batch", turn=[0, 2, 1])]
+BODIES = [ATTENTION.format(flat="by_head", perm=[0, 1, 3, 2]), ATTENTION.format(flat="heads_in_batch", perm=[0, 2, 1])]
 
 
 def exported_at(body, width, height):
@@ -30,7 +30,7 @@ def exported_at(body, width, height):
     return detector(body, size=(width, height), **shapes)
 
 
-@given(st.sampled_from(FORMS), st.integers(100, 2000), st.integers(100, 2000))
+@given(st.sampled_from(BODIES), st.integers(100, 2000), st.integers(100, 2000))
 def test_a_fitted_graph_equals_an_export_at_that_size(body, width, height):
     fitted = fit_frame(exported_at(body, 160, 160), (width, height))
     recipe = fitted.spec.recipes[0]
@@ -50,7 +50,7 @@ def test_a_fitted_graph_equals_an_export_at_that_size(body, width, height):
         ("a, b = Split<axis=2>(x)\n y = Concat<axis=2>(b, a)", "fixed rows"),
         ("a = Slice(x, start, end, rows)\n y = Add(x, a)", "fixed part"),
         ("p = AveragePool<kernel_shape=[8, 8]>(x)\n y = Mul(x, p)", "fitted to the old size"),
-        ("s = ReduceSum(x, rows)\n y = Mul(x, s)", "sums over the picture"),
+        ("s = ReduceSum(x, rows)\n y = Mul(x, s)", "sums over the image"),
         ("y = CumSum(x, two)", "may depend on the input's size"),
     ],
 )
@@ -67,7 +67,7 @@ def test_a_model_that_stretches_has_no_padding_to_remove():
         fit_frame(replace(source, spec=spec), (1000, 400))
 
 
-@pytest.mark.parametrize("body", FORMS)
+@pytest.mark.parametrize("body", BODIES)
 def test_a_freed_batch_gives_each_image_its_lone_result(body):
     source = exported_at(body, 64, 48)
     freed = free_batch(source, 3)

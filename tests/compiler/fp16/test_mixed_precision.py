@@ -1,4 +1,4 @@
-"""FP16 typing, judged with real half rounding."""
+"""FP16 typing, checked with real half rounding."""
 
 from dataclasses import replace
 
@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from edgekit.compiler import fp16 as half
-from edgekit.compiler.fp16 import to_half, to_half_explained, with_half_rounding
+from edgekit import graphs
+from edgekit.compiler.fp16 import mixed_precision, to_half, to_half_explained, with_half_rounding
 from edgekit.compiler.fp16 import validation as precision
-from edgekit.compiler.fp16.retyping import retype
+from edgekit.compiler.fp16.mixed_precision import retype
 from edgekit.compiler.fp16.validation import ValidationSet, checked_half
-from edgekit.compiler.verify import Results
+from edgekit.compiler.network import Results
 from edgekit.errors import VerificationError
 from edgekit.progress import silent
 from edgekit.tasks.registry import task_for
@@ -36,28 +36,28 @@ def normed(body, gain, epsilon=10.0):
 
 
 def error_in_half(source, typed, frames=FRAMES):
-    onnx.checker.check_model(typed.proto, full_check=True)
+    onnx.checker.check_model(graphs.serialize(typed.model), full_check=True)
     rounded = with_half_rounding(typed)
     outputs = ([network.run(one) for one in frames] for network in (source, rounded))
     return task_for(source.spec).comparator.compare_outputs(*outputs).loss
 
 
 def types(values):
-    return [onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in values]
+    return [value.dtype.numpy() for value in values]
 
 
 def test_a_safe_network_takes_and_gives_half_with_no_cast():
     source = detector()
     typed = to_half(source, FRAMES)
-    assert types([*typed.proto.graph.input, *typed.proto.graph.output]) == [np.float16] * 3
-    assert len(typed.proto.graph.node) == len(source.proto.graph.node)
+    assert types([*typed.model.graph.inputs, *typed.model.graph.outputs]) == [np.float16] * 3
+    assert len(typed.model.graph) == len(source.model.graph)
     assert 0 < error_in_half(source, typed) < 0.005
 
 
 @pytest.mark.parametrize("body", [SPLIT_LAYER_NORM, CHANNEL_NORM], ids=["split LayerNorm", "norm over channels"])
 def test_a_norm_is_protected_by_its_measured_range(body):
     source = normed(body, 600)
-    assert error_in_half(source, replace(source, model=retype(source.proto, ()))) > 0.1
+    assert error_in_half(source, replace(source, model=retype(source.model, ()))) > 0.1
     typed, risks = to_half_explained(source, FRAMES)
     assert risks["square"].startswith("reaches")
     assert "x" not in risks
@@ -86,7 +86,7 @@ def test_boxes_that_the_graph_decodes_stay_in_fp32():
     source = locator(width=3001, height=8)
     frame = [picture(3001, 8, red=(2501, 2, 2999, 6))]
     typed = to_half(source, [frame])
-    assert types(typed.proto.graph.output)[0] == np.float32
+    assert types(typed.model.graph.outputs)[0] == np.float32
     assert with_half_rounding(typed).run(frame)["boxes"][0].tolist() == [2501, 2, 2999, 6]
 
 
@@ -111,9 +111,8 @@ def test_a_scale_too_small_for_half_does_not_become_zero():
         y = Conv(dq, w)"""
     source = detector(body, step=0.02, zero=np.int8(0), steps=steps, scales=scales)
     typed = to_half(source, FRAMES)
-    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in typed.proto.graph.initializer}
-    node = next(node for node in typed.proto.graph.node if node.output[0] == "w")
-    new_steps, new_scales = stored[node.input[0]], stored[node.input[1]]
+    node = next(node for node in typed.model.graph if node.outputs[0].name == "w")
+    new_steps, new_scales = map(graphs.constant, node.inputs)
     assert new_scales.dtype == np.float16
     assert (new_scales > 0).all()
     moved = np.abs(new_steps.T * new_scales.astype(float) - steps.T * scales)
@@ -130,14 +129,14 @@ def test_a_planted_overflow_fails_the_check(body, monkeypatch):
     source = detector(body, gain=600.0, huge_gain=360000.0, two=2.0, epsilon=10.0)
     evidence = ValidationSet.gather(source, FRAMES)
     assert checked_half(source, evidence, silent).report["error"] < 0.01
-    monkeypatch.setattr(half, "find_risks", lambda *_: {})
+    monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
     with pytest.raises(VerificationError):
         checked_half(source, evidence, silent)
 
 
 def test_a_failed_check_is_repaired_by_keeping_norms_in_fp32(monkeypatch):
     source = normed(CHANNEL_NORM, 600)
-    monkeypatch.setattr(half, "measure_peaks", lambda *_: {})
+    monkeypatch.setattr(mixed_precision, "measure_peaks", lambda *_: {})
     report = precision.checked_half(source, ValidationSet.gather(source, FRAMES), silent).report
     assert "square" in report["kept_in_fp32"]
     assert report["agreement"] > 0.97

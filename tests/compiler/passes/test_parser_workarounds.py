@@ -1,21 +1,22 @@
-"""What TensorRT 10.3's parser refuses or misreads is rewritten exactly, or else listed. Its stand-in is the judge."""
+"""What TensorRT 10.3's parser refuses or misreads is rewritten exactly, or else listed. The stand-in decides."""
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.backends.onnx_runtime import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
-from edgekit.compiler import fusion
-from edgekit.compiler.fp16.retyping import retype
+from edgekit.compiler.fp16.mixed_precision import retype
 from edgekit.compiler.network import Network
 from edgekit.compiler.operators import find_blockers
-from edgekit.compiler.passes.traps import PARSER_PASSES
+from edgekit.compiler.passes.parser_workarounds import PARSER_PASSES
 from edgekit.errors import EngineError
+from edgekit.layers import variants
 from edgekit.runtime.preprocess import feed_of
 from tests.backends.running import engine_outputs
 from tests.support.cli import run_cli
@@ -89,7 +90,7 @@ def in_fp16_on_the_stand_in(network):
     """Whether the engine of the FP16 graph gives the FP32 graph's outputs."""
     feed, expected = feed_of(FRAMES[0], network.spec.inputs), network.run(FRAMES[0])["scores"]
     try:
-        scores = engine_outputs(retype(network.proto, kept=()), feed)["scores"][0]
+        scores = engine_outputs(ir.to_proto(retype(network.model, kept=())), feed)["scores"][0]
     except EngineError as error:
         assert "could not parse" in str(error)  # noqa: PT017
         return False
@@ -101,30 +102,30 @@ def network_of(opset, body, **options):
 
 
 @pytest.mark.parametrize("case", REWRITTEN)
-def test_what_has_an_exact_form_is_rewritten(orin, case):
+def test_what_has_an_exact_equivalent_is_rewritten(orin, case):
     before = network_of(*REWRITTEN[case])
     after = rewritten(before)
     assert_exact(before, after)
-    assert not find_blockers(after.proto)
+    assert not find_blockers(after.model)
     assert in_fp16_on_the_stand_in(after)
     if case != "unused indices":  # which making the FP16 graph removes too
-        assert find_blockers(before.proto)
+        assert find_blockers(before.model)
         assert not in_fp16_on_the_stand_in(before)
 
 
 @pytest.mark.skipif(not installed_module(), reason="no TensorRT or TensorRT-RTX")
 @pytest.mark.parametrize("case", [case for case in REWRITTEN if case == "ScatterND, none" or "Scatter" not in case])
-def test_a_real_builder_takes_each_new_form(case):
+def test_a_real_builder_takes_each_rewritten_graph(case):
     """But for a reducing scatter, which needs a stock plugin that TensorRT-RTX lacks."""
-    assert build_plan(retype(rewritten(network_of(*REWRITTEN[case])).proto, kept=()).SerializeToString())
+    assert build_plan(graphs.serialize(retype(rewritten(network_of(*REWRITTEN[case])).model, kept=())))
 
 
 @pytest.mark.parametrize("case", BLOCKED)
 def test_the_rest_is_listed(orin, case):
     network = rewritten(network_of(*BLOCKED[case]))
-    assert len(find_blockers(network.proto)) == 1
+    assert len(find_blockers(network.model)) == 1
     with pytest.raises(EngineError, match="could not parse"):
-        engine_outputs(network.proto, feed_of(FRAMES[0], network.spec.inputs))
+        engine_outputs(ir.to_proto(network.model), feed_of(FRAMES[0], network.spec.inputs))
 
 
 def test_convert_makes_an_engine_of_such_a_model(orin, tmp_path):
@@ -147,7 +148,7 @@ def test_an_odd_global_lp_pool_is_given_magnitudes():
     before = network_of(17, "p = GlobalLpPool<p=1>(x) y = Add(x, p)")
     after = rewritten(before)
     assert_exact(before, after)
-    assert [node.op_type for node in after.proto.graph.node][1:3] == ["Abs", "GlobalLpPool"]
+    assert [node.op_type for node in after.model.graph][1:3] == ["Abs", "GlobalLpPool"]
 
 
 def test_branches_functions_and_a_layers_body_are_rewritten_too(orin):
@@ -159,16 +160,17 @@ def test_branches_functions_and_a_layers_body_are_rewritten_too(orin):
         b = acme.Cube(a)
         y = acme.Layer<plugin_namespace="acme">(b)""",
     )
-    before.proto.opset_import.append(onnx.helper.make_opsetid("acme", 1))
+    before.model.opset_imports["acme"] = 1
     for name in ("Cube", "Layer <plugin_namespace>"):
         text = f"""<domain: "acme", opset_import: ["": 17]>
             {name} (x) => (y) {{ n = Constant<value_int=3>() y = Pow(x, n) }}"""
-        before.proto.functions.append(onnx.parser.parse_function(text))
+        function = ir.from_proto(onnx.parser.parse_function(text))
+        before.model.functions[function.identifier()] = function
     after = rewritten(before)
     assert_exact(before, after)
-    assert [function.name for function in after.proto.functions] == ["Layer"]
-    assert not find_blockers(after.proto)
-    assert engine_outputs(fusion.without_plugins(after.proto), feed_of(FRAMES[0], after.spec.inputs))
+    assert [function.name for function in after.model.functions.values()] == ["Layer"]
+    assert not find_blockers(after.model)
+    assert engine_outputs(ir.to_proto(variants.without_plugins(after.model)), feed_of(FRAMES[0], after.spec.inputs))
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
@@ -187,9 +189,9 @@ def test_a_reducing_scatter_is_exact_for_any_shapes(shape, data):
         net (float[{free}] x, int64[{sizes["i"]}] i, {updates} u) => (float[{free}] y) {{
             y = ScatterND<reduction="add">(x, i, u)
         }}""")
-    after = rewritten(Network(model, None)).proto
-    assert "ScatterND" not in {node.op_type for node in after.graph.node}
+    after = rewritten(Network(graphs.from_proto(model), None)).model
+    assert "ScatterND" not in {node.op_type for node in after.graph}
     expected = feed["x"].copy()
     np.add.at(expected, tuple(np.moveaxis(feed["i"], -1, 0)), feed["u"])
     feed["u"] = np.asarray(feed["u"])
-    np.testing.assert_allclose(Session(after.SerializeToString()).run(feed)["y"], expected, rtol=1e-5)
+    np.testing.assert_allclose(Session(graphs.serialize(after)).run(feed)["y"], expected, rtol=1e-5)

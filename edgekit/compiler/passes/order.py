@@ -1,0 +1,113 @@
+"""Which passes run, and in what order."""
+
+from dataclasses import replace
+from functools import partial
+
+from edgekit.compiler.calibration.lazy import joined
+from edgekit.compiler.network import Analysis, Network, Results, Samples
+from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.passes import class_pruning, convolutions, frame, lazy_boxes, shapes
+from edgekit.compiler.passes.parser_workarounds import PARSER_PASSES
+from edgekit.compiler.passes.rewriting import Pass, Rewriter
+from edgekit.compiler.passes.simplifier import simplify
+from edgekit.compiler.synthetic import generated_for
+from edgekit.errors import ModelError, VerificationError, option
+from edgekit.layers.fusion import fuse
+from edgekit.progress import tracked
+
+FRAME, BATCH = "fit the input to the frame", "free the batch axis"
+FRAMES_CHECKED = 3
+
+EXACT_PASSES: dict[str, Pass] = {
+    **PARSER_PASSES,
+    "remove the slicing stem": convolutions.remove_slicing_stem,
+    "remove Splits": convolutions.remove_splits,
+    "fold the normalisation": convolutions.fold_normalisation,
+}
+
+_STAGE = "Rewriting the graph"
+
+
+def optimise(analysis: Analysis, resizable: bool, samples: Samples, options: ConvertOptions) -> Rewriter:
+    """Apply every rewrite that passes its check on generated samples and on the first few of the user's.
+
+    `resizable` says that the source takes any input size. The result holds no reference to the source, so the caller
+    frees its weights by dropping `analysis`.
+    """
+    options.progress(_STAGE, 0, len(EXACT_PASSES))
+    rewriter = _start(analysis.network, samples)
+    spec, size = analysis.network.spec, options.frame_size
+    kept = None if options.classes is None else class_pruning.class_ids(spec, options.classes)
+
+    def fit_frame(resize: frame.Resize) -> None:
+        if size:
+            similar = partial(frame.check_fitted, rewriter.network, samples=samples, frame=size)
+            rewriter.apply(FRAME, lambda network: resize(network, size), check=None, condition=similar)
+
+    def simplify_and_reshape() -> bool:
+        rewriter.apply("simplify", simplify)
+        rewriter.apply("fuse nonstandard layers", _fuse_layers)  # before resizing: a fused layer has no size baked in
+        if not resizable:
+            fit_frame(frame.fit_frame)
+        return _set_batch(rewriter, options.batch)
+
+    if resizable:
+        fit_frame(partial(frame.export_at_fitted_size, analysis))
+    with_free_batch = None if rewriter.network.fixed_batch else (rewriter.results, list(rewriter.applied))
+    rewriter.apply("fix the batch axis", shapes.fix_batch)
+    if not simplify_and_reshape() and with_free_batch:
+        # The folded graph cannot take a batch again, so start over and keep the source's own shape arithmetic.
+        rewriter.results, rewriter.applied = with_free_batch
+        simplify_and_reshape()
+    if kept:
+        _prune_classes(rewriter, kept)
+    for name in tracked(list(EXACT_PASSES), _STAGE, options.progress):
+        rewriter.apply(name, EXACT_PASSES[name])
+    return rewriter
+
+
+def for_gpu(rewriter: Rewriter) -> Network:
+    """Return the float graph variant with the fewest kernels. Its rewrites are recorded in `rewriter`."""
+    variant = replace(rewriter)
+    variant.apply("merge sibling Convs (GPU)", convolutions.merge_siblings)
+    return variant.network
+
+
+def for_cpu(rewriter: Rewriter) -> Network:
+    """Return the float graph variant with the least arithmetic. Its rewrites are recorded in `rewriter`."""
+    variant, check_lazy = replace(rewriter), partial(lazy_boxes.check_lazy, samples=rewriter.samples)
+    variant.apply("convolve before upsampling (CPU)", convolutions.convolve_before_upsampling)
+    variant.apply("compute boxes lazily (CPU)", lazy_boxes.compute_boxes_lazily, check_lazy)
+    return variant.network
+
+
+def _start(network: Network, samples: Samples) -> Rewriter:
+    checked_on = joined(generated_for(network.spec), samples[:FRAMES_CHECKED])
+    try:
+        return Rewriter(checked_on, Results.of(network, checked_on))
+    except VerificationError as error:
+        raise ModelError(
+            f"The model fails before any change is made: {error}."
+            f" Check {option('mean')} and {option('std')} if you gave them, and that its training did not diverge."
+        ) from None
+
+
+def _fuse_layers(network: Network) -> Network:
+    model, found = fuse(network.model)
+    return replace(network, model=model) if found else network
+
+
+def _set_batch(rewriter: Rewriter, size: int) -> bool:
+    if size == rewriter.network.spec.batch == 1:
+        return True
+    independent = partial(shapes.check_independent, samples=rewriter.samples)
+    freed = rewriter.apply(BATCH, partial(shapes.free_batch, batch=size), condition=independent)
+    if freed and size == 1:
+        rewriter.apply("fix the batch axis", shapes.fix_batch)
+    return freed
+
+
+def _prune_classes(rewriter: Rewriter, ids: list[int]) -> None:
+    name, check = "prune classes", partial(class_pruning.check_kept, ids=ids)
+    if not rewriter.apply(name, partial(class_pruning.keep_classes, ids=ids), check):
+        raise VerificationError(f"The classes cannot be pruned: {rewriter.dropped[name]}. {class_pruning.advice()}")
