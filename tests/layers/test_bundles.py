@@ -89,7 +89,7 @@ def assert_kernels_reproduce_the_bodies(bundle, names, batch=1):
 
 @pytest.fixture(scope="module")
 def frames(tmp_path_factory):
-    return sample.save_scenes(tmp_path_factory.mktemp("frames"), 320, 180)
+    return sample.save_scenes(tmp_path_factory.mktemp("frames"), 320, 180, count=16)
 
 
 def test_own_and_found_layers_survive_a_batch_and_fp16(tmp_path, frames):

@@ -151,15 +151,3 @@ def add_functions(model: ir.Model, layers: Iterable[Layer]) -> None:
             model.functions[function.identifier()] = function
             model.opset_imports.setdefault(layer.namespace, 1)
             model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
-
-
-# TRANSITIONAL: for doctor/plugin_bundles.py. Then this package becomes functions.py.
-def attach(model: Any, layers: Iterable[Layer]) -> None:
-    add_functions(converted := ir.from_proto(model), layers)
-    model.ParseFromString(ir.to_proto(converted).SerializeToString())
-
-
-def __getattr__(name: str) -> Any:
-    if name != "LAYERS":
-        raise AttributeError(name)
-    return __import__("edgekit.layers").layers.LAYERS
