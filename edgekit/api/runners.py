@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from edgekit.arguments import Classes, class_ids, fraction, positive_count, reusable
 from edgekit.backends.backend import Backend
 from edgekit.bundle import Bundle, TensorInput
+from edgekit.compare.comparison import CONF_THRESHOLD
 from edgekit.errors import InputError
 from edgekit.runtime.frames import read_tensor
 from edgekit.runtime.inference import batches
@@ -68,7 +69,7 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
     def __init__(
         self,
         model: ModelSource,
-        conf: float = 0.25,
+        conf: float = CONF_THRESHOLD,
         iou: float | None = None,
         max_det: int = 300,
         multi_label: bool = False,

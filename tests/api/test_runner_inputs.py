@@ -42,6 +42,7 @@ def bundles(tmp_path_factory):
 def test_a_detector_takes_an_image_and_a_tensor_in_a_dict(bundles, backend):
     samples = [{"image": frame, "proposals": BOXES + row} for row, frame in enumerate([RED, BLUE, RED])]
     with detector_on(backend, bundles[0]) as detector:
+        detector.reload(bundles[0])  # which runs the self-test
         found = [detector(samples[0]), *detector(samples)]
         tiled = detector({"image": np.hstack([RED * 0, RED]), "proposals": BOXES}, tile=Tiling(overlap=0))
     assert [one.labels for one in found] == [["red"], ["red"], ["blue"], ["red"]]

@@ -12,14 +12,12 @@ from numpy.typing import NDArray
 
 from edgekit.backends.cuda.gpu import Gpu, device_array
 from edgekit.backends.executor import Executor, Tensors
-from edgekit.bundle import ModelSpec
 from edgekit.errors import DeviceLostError, EdgekitError, InferenceError
 from edgekit.runtime.concurrency import Lock
 from edgekit.runtime.cuda.program import SLOTS, Program
 from edgekit.runtime.cuda.staging import Upload, new_input_buffer
 from edgekit.runtime.frames import CheckedSample, Frame, crops, frame_size, host_array, on_a_gpu
 from edgekit.runtime.inference import CLOSE_SECONDS, Batch, batches, check_fits, closed_error, postprocess_batch
-from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, Region, Result, Task
 
 Value = TypeVar("Value")
@@ -45,13 +43,11 @@ class CudaPipeline(Generic[Result]):
         self,
         gpu: Gpu,
         load_executor: Callable[[], Executor],
-        task: Task[Result] | ModelSpec,
+        task: Task[Result],
         options: CallOptions,
-        decode: Any = None,
         mapped: bool = False,
     ) -> None:
-        task = task_for(task, decode) if isinstance(task, ModelSpec) else task  # TRANSITIONAL
-        self.task: Task[Result] = task
+        self.task = task
         self.failure: EdgekitError | None = None
         self._gpu, self._closed = gpu, False
         self._lock, self._uploading = Lock(), Lock()
