@@ -89,7 +89,9 @@ def with_input_shapes(source: ir.Model, inputs: Mapping[str, Shape], *, free_bat
             continue
         if not free_batch:
             _check_takes_any_size(node, new)
-        if node.op_type == "Reshape":
+        if node.op_type == "Flatten" and free_batch:
+            _reshaped(node, new, merged)  # it needs no change, but a later Reshape may take the batch out again
+        elif node.op_type == "Reshape":
             target = _reshaped(node, new, merged)
             pairs = zip(_old(node.outputs[0]), target, strict=True)
             sizes = [-1 if free_batch and was != now else now for was, now in pairs]
@@ -151,7 +153,7 @@ def _reshaped(
     `merged` records which factors each merged axis holds, by its old and new size, for a later Reshape that splits it.
     """
     source = node.inputs[0]
-    if source is None or source not in new or graphs.operand(node, 1) is None:
+    if source is None or source not in new or any(graphs.constant(value) is None for value in node.inputs[1:]):
         raise _refusal(node, "has a computed shape")
     before, after = _old(source), _old(node.outputs[0])
     starts, edges = (list(accumulate(shape, mul, initial=1)) for shape in (before, after))

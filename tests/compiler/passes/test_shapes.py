@@ -67,7 +67,7 @@ def test_a_model_that_stretches_has_no_padding_to_remove():
         fit_frame(replace(source, spec=spec), (1000, 400))
 
 
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", [*BODIES, "rows = Flatten<axis=2>(x) soft = Softmax(rows) y = Reshape(soft, grid)"])
 def test_a_freed_batch_gives_each_image_its_lone_result(body):
     source = exported_at(body, 64, 48)
     freed = free_batch(source, 3)
@@ -83,4 +83,11 @@ def test_a_graph_that_mixes_images_fails_the_batch_check():
         plain=np.abs(weights(8, 3, 8, 8)),
     )
     with pytest.raises(VerificationError):
+        check_independent(free_batch(source, 3), FRAMES)
+
+
+def test_an_output_that_does_not_start_with_the_batch_is_named():
+    source = detector(head="boxes = Conv(y, box_weights) s = Conv(y, score_weights) scores = Flatten<axis=0>(s)")
+    source.model.graph.outputs[1].shape = None
+    with pytest.raises(VerificationError, match=r"'scores' has the shape \(1, 576\) for a batch of 3"):
         check_independent(free_batch(source, 3), FRAMES)
