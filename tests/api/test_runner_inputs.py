@@ -45,6 +45,7 @@ def test_a_detector_takes_an_image_and_a_tensor_in_a_dict(bundles, backend):
         detector.reload(bundles[0])  # which runs the self-test
         found = [detector(samples[0]), *detector(samples)]
         tiled = detector({"image": np.hstack([RED * 0, RED]), "proposals": BOXES}, tile=Tiling(overlap=0))
+        detector.reload(bundles[0])  # runs the self-test, whose samples mix both kinds
     assert [one.labels for one in found] == [["red"], ["red"], ["blue"], ["red"]]
     assert [one.xyxy.tolist() for one in found] == [[[2, 2, 10, 8]]] * 2 + [[[46, 14, 62, 26]], [[4, 4, 12, 10]]]
     assert [34, 2, 42, 8] in tiled.xyxy.tolist()
