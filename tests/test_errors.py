@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from edgekit.compiler.importer.checkpoints import export_checkpoint
+from edgekit.compiler.importer.checkpoints import DETECTOR, export_checkpoint
 from edgekit.errors import EdgekitError, needing_extras
 from edgekit.scene.arguments import extra
 from tests.support.cli import run_cli
@@ -32,7 +32,7 @@ def install(tmp_path, monkeypatch):
 
 
 def export_a_checkpoint():
-    export_checkpoint("owner/name", None, (32, 32), None, "detector")
+    export_checkpoint("owner/name", None, (32, 32), None, DETECTOR)
 
 
 @pytest.mark.parametrize(("code", "cause"), FAULTS.items())
@@ -60,8 +60,7 @@ def test_a_late_import_in_a_package_shows_why_it_failed(install, fault, message)
 
 def test_a_command_gives_the_cause_as_one_message(install, monkeypatch, tmp_path):
     install("huggingface_hub", "import a_dependency_of_its_own")
-    for module in ("hub", "repository"):
-        monkeypatch.delitem(sys.modules, f"edgekit.compiler.importer.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, "edgekit.compiler.importer.hub", raising=False)
     outcome = run_cli("convert", "hf://owner/name", "-o", tmp_path / "out.edgekit")
     assert outcome.code == 1
     assert "No module named 'a_dependency_of_its_own'" in outcome.err

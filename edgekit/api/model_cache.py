@@ -30,9 +30,10 @@ def cached_bundle(model: str | os.PathLike[str], task: str = "detect") -> Bundle
     path, metadata = Path(model), dict[str, str]()
     if os.fspath(model).startswith("hf://"):
         with needing_extras():
-            from edgekit.compiler.importer.hub import fetch
+            from edgekit.compiler.analysers import ANALYSERS
+            from edgekit.compiler.importer import locate
 
-            path, metadata = fetch(os.fspath(model).removeprefix("hf://"), None, task)  # type: ignore[arg-type]
+            path, metadata = locate(model, rules=ANALYSERS[task].rules)
     entry = _CacheEntry(path, json.dumps([task, metadata]))
     try:
         bundle = _open_whole(entry.bundle_path())
@@ -75,15 +76,14 @@ def _convert_into_cache(model: str | os.PathLike[str], task: str, entry: _CacheE
     from edgekit.api.conversion import convert
 
     with needing_extras():
-        from edgekit.compiler.importer.files import load
-        from edgekit.compiler.legacy import weight_files
+        from edgekit.compiler.importer import weight_files
 
-    load(entry.path)  # says what is wrong with the file
+    weights = weight_files(entry.path)  # also says what is wrong with the file
     try:
         index = entry.index_path()
         index.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(index.with_suffix(".lock")):
-            write_file(index, json.dumps(weight_files(entry.path)).encode())
+            write_file(index, json.dumps(weights).encode())
             path = entry.bundle_path()
             with suppress(BundleError):  # another process may have made it meanwhile
                 return _open_whole(path)

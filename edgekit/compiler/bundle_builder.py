@@ -12,7 +12,7 @@ from edgekit.bundle import GraphVariant, Precision
 from edgekit.compare.selftest import SELF_TEST_FILE
 from edgekit.compiler import fusion
 from edgekit.compiler.fp16.validation import Half, ValidationSet, checked_half
-from edgekit.compiler.importer.reading import BUNDLE_PRODUCER
+from edgekit.compiler.importer import BUNDLE_PRODUCER
 from edgekit.compiler.int8 import Quantized
 from edgekit.compiler.int8.implicit import implicit_int8
 from edgekit.compiler.memory import reclaim

@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Bundle, GraphVariant, ModelSpec, with_one_version
-from edgekit.compiler import analysers, diagnostics, fusion, legacy, passes
+from edgekit.compiler import diagnostics, fusion, legacy, passes
+from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.fp16 import half_risks
-from edgekit.compiler.importer import files, read_source
+from edgekit.compiler.importer import load_model
 from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.operators import OLDEST_JETPACK, Blocker, find_blockers, tensorrt_of
 from edgekit.compiler.options import ConvertOptions, StrPath
@@ -45,17 +46,18 @@ def inspect(model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETP
                 f"The recipe of {model} was fixed by convert. Leave the options out, or inspect its source."
             )
         return with_one_version(model, lambda bundle: _of_bundle(bundle, found))
+    analyser = ANALYSERS[settings.task]
     try:
-        source = read_source(model, settings.overrides.settings().size, settings.task)  # type: ignore[arg-type]
+        source = analyser.read_source(model, settings)
     except ModelError as error:
         if not Path(model).is_file():
             raise
-        return replace(found, refusal=str(error), blockers=find_blockers(files.load(Path(model))[0], jetpack))
-    calibration = analysers.samples_for(source, settings, progress)
+        return replace(found, refusal=str(error), blockers=find_blockers(load_model(Path(model)).model, jetpack))
+    calibration = analyser.load_samples(source, settings, progress)
     samples = calibration or ()
     try:
-        check_quantization(source.model)
-        recognised = analysers.describe(source, calibration, settings, progress)
+        check_quantization(ir.to_proto(source.model))  # TRANSITIONAL: takes a proto
+        recognised = analyser.analyse(source, samples, settings, progress)
     except (ModelError, InferenceError) as error:
         return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))
     resizable, spec, notes = source.resizable, recognised.network.spec, recognised.notes

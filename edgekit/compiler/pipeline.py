@@ -2,20 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx_ir as ir
 
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
-from edgekit.compiler import analysers, diagnostics, fusion, int8, operators, passes
+from edgekit.compiler import diagnostics, int8, operators, passes
+from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.bundle_builder import BundleBuilder, Forms
 from edgekit.compiler.calibration import Calibration
 from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet
-from edgekit.compiler.heads import Analysis
-from edgekit.compiler.importer import SourceModel, read_source
+from edgekit.compiler.importer import SourceModel
 from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.memory import reclaim
-from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
+from edgekit.layers import variants
 from edgekit.progress import Progress
 from edgekit.runtime.build import build_if_possible
 from edgekit.tasks.dense.maps import MASK_THRESHOLD
@@ -46,17 +50,16 @@ def convert(model: StrPath, output: StrPath, settings: ConvertOptions, old: Prog
 def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tuple[Manifest, Mapping[str, bytes]]:
     plugins = settings.read_plugins()
     progress("Reading the model", 0, 1)
-    source = read_source(model, settings.overrides.settings().size, settings.task)  # type: ignore[arg-type]
-    prequantized = check_quantization(source.model)
+    analyser = ANALYSERS[settings.task]
+    source = analyser.read_source(model, settings)
+    prequantized = check_quantization(ir.to_proto(source.model))  # TRANSITIONAL: takes a proto
     if settings.precision == "int8" and settings.calib is None and not prequantized:
-        if settings.task == "tensor":
-            raise InputError("INT8 needs inputs like those that the model will see. Pass --calib an .npz file of them.")
-        raise InputError("INT8 needs frames like those that the camera will see. Pass --calib a folder or a video.")
-    if plugins and not fusion.layer_names(source.model):
+        raise InputError(analyser.calibration_advice())
+    if plugins and not variants.layer_names(source.model):
         raise InputError("No node of the model has a plugin_namespace attribute, so nothing would use --plugin.")
-    calibration = analysers.samples_for(source, settings, progress)
+    calibration = analyser.load_samples(source, settings, progress)
     samples: Samples = calibration or ()
-    recognised = _recognise(source, calibration, settings, progress)
+    recognised = _recognise(source, samples, settings, progress)
     resizable, digest = source.resizable, source.sha256
     source_recipes, source_notes = recognised.network.spec.recipes, recognised.notes
     rewriter = passes.optimise(recognised, resizable, samples, settings)
@@ -102,12 +105,10 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
     return Manifest(network.spec, tuple(contents.graphs), digest, report), contents.files
 
 
-def _recognise(
-    source: SourceModel, samples: analysers.Calibrated, settings: ConvertOptions, progress: Progress
-) -> Analysis:
+def _recognise(source: SourceModel, samples: Samples, settings: ConvertOptions, progress: Progress) -> Analysis:
     """A refusal also lists all that would stop the model later."""
     try:
-        return analysers.describe(source, samples, settings, progress)
+        return ANALYSERS[settings.task].analyse(source, samples, settings, progress)
     except (ModelError, InferenceError) as error:
         if blockers := operators.find_blockers(source.model):
             raise ModelError(f"{error}\n{operators.listed(blockers)}") from None
@@ -122,9 +123,8 @@ def _quantize(network: Network, samples: Samples, settings: ConvertOptions, prog
 
 
 def _check_task(options: ConvertOptions) -> None:  # TRANSITIONAL
-    boxes = ["frame", "classes", "coco", "conf", "worst_frames", "decode", *["dla"] * (options.precision == "int8")]
-    pixels = ["color", "mean", "std", "fit", "names", "recipe", "thermal"]
-    unused = {"detect": ["outputs"], "tensor": [*boxes, "outputs", *pixels]}.get(options.task, boxes)
+    analyser = ANALYSERS[options.task]
+    unused = [*analyser.unused_options, *["dla"] * (options.precision == "int8" and not analyser.int8_on_dla)]
     if given := [option(name) for name in options.given if name in unused]:
         task = option("task", options.task)
         raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")

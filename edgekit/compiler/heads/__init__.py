@@ -1,6 +1,5 @@
-"""Finding out what a network's outputs mean, from its structure and its numbers. No name plays a part."""
+"""Finding what a detector's outputs mean, from the graph's structure and numbers. No tensor's name plays a part.
 
-from edgekit.compiler.heads.recognition import recognise
-from edgekit.compiler.network import Analysis
-
-__all__ = ["Analysis", "recognise"]
+`probing` runs the source once and gives a `DecodeTrace`. Each of the `families` proposes heads for its tensors, and
+`head_search` keeps the one that `DecodeVerifier` proves. Where the graph proves none, `mirror_check` chooses on frames.
+"""

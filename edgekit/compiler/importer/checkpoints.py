@@ -1,22 +1,41 @@
 """Exporting a transformers checkpoint. Code that comes with a checkpoint is never run."""
 
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from edgekit.errors import EdgekitError, ModelError, needing_extras
+from edgekit.errors import EdgekitError, ModelError, needing_extras, option
 
-# By kind: the class that loads it, its input's name, and each of its outputs' names there and in the graph.
-_KINDS = {
-    "detector": ("AutoModelForObjectDetection", "images", {"logits": "logits", "pred_boxes": "boxes"}),
-    "classifier": ("AutoModelForImageClassification", "pixel_values", {"logits": "logits"}),
-    "backbone": ("AutoModel", "pixel_values", {name: name for name in ("last_hidden_state", "pooler_output")}),
-}
+
+class CheckpointKind(NamedTuple):
+    """One way to load and export a checkpoint."""
+
+    name: str
+    model_class: str  # in transformers
+    input: str
+    outputs: dict[str, str]  # the name in the graph, by the name in transformers
+    center_crop: bool = False  # the input's size is that of the processor's centre crop, where it has one
+    needs_classifier: bool = False  # it fits only a checkpoint with a classification head
+
+
+DETECTOR = CheckpointKind(
+    "detector", "AutoModelForObjectDetection", "images", {"logits": "logits", "pred_boxes": "boxes"}
+)
+CLASSIFIER = CheckpointKind(
+    "classifier",
+    "AutoModelForImageClassification",
+    "pixel_values",
+    {"logits": "logits"},
+    center_crop=True,
+    needs_classifier=True,
+)
+_FEATURES = {name: name for name in ("last_hidden_state", "pooler_output")}
+BACKBONE = CheckpointKind("backbone", "AutoModel", "pixel_values", _FEATURES, center_crop=True)
 
 
 def export_checkpoint(
-    repo: str, revision: str | None, size: tuple[int, int], path: Path, kind: str, offline: bool = False
+    repo: str, revision: str | None, size: tuple[int, int], path: Path, kind: CheckpointKind, offline: bool = False
 ) -> None:
-    loader, input_name, outputs = _KINDS[kind]
+    """Write a hub repository's checkpoint to `path` as ONNX, for images of this width and height."""
     try:
         with needing_extras("transformers"):
             import torch
@@ -24,16 +43,16 @@ def export_checkpoint(
 
             from edgekit.layers.export import export
 
-            network = getattr(transformers, loader).from_pretrained(
+            network = getattr(transformers, kind.model_class).from_pretrained(
                 repo, revision=revision, local_files_only=offline, trust_remote_code=False, attn_implementation="eager"
             )
     except EdgekitError as error:
         raise ModelError(f"hf://{repo} is a transformers checkpoint, which must be exported. {error}") from error
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
+        other = f", or {option('task', 'tensor')} for a classifier or a backbone" if kind is DETECTOR else ""
         raise ModelError(
-            f"transformers cannot load hf://{repo} as {'an object detector' if kind == 'detector' else f'a {kind}'}:"
-            f" {reason}. Give an ONNX file{', or --task tensor for a classifier or a backbone' * (kind == 'detector')}."
+            f"transformers cannot load hf://{repo} as a {kind.name}: {reason}. Give an ONNX file{other}."
         ) from None
 
     class PlainOutputs(torch.nn.Module):
@@ -41,9 +60,9 @@ def export_checkpoint(
             super().__init__()
             self.network = network
 
-        def forward(self, images: Any) -> Any:
+        def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
             found = self.network(pixel_values=images)
-            return tuple(found[name] for name in outputs)
+            return tuple(found[name] for name in kind.outputs)
 
-    example = {input_name: torch.linspace(-2, 2, 3 * size[1] * size[0]).reshape(1, 3, size[1], size[0])}
-    export(PlainOutputs(), example, path, output_names=list(outputs.values()))
+    example = {kind.input: torch.linspace(-2, 2, 3 * size[1] * size[0]).reshape(1, 3, size[1], size[0])}
+    export(PlainOutputs(), example, path, output_names=list(kind.outputs.values()))

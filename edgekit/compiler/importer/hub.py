@@ -1,25 +1,83 @@
-"""Models on the Hugging Face Hub: an ONNX file there, or a transformers checkpoint, which is exported."""
+"""Models on the Hugging Face Hub: an ONNX file there, or a transformers checkpoint, which is exported.
+
+Where the hub does not answer, the files are taken from the hub client's cache.
+"""
 
 import json
-from contextlib import suppress
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from edgekit.bundle import TaskName, cache_folder, sha256, write_file
+import huggingface_hub
+import msgspec
+from huggingface_hub import constants
+from huggingface_hub.errors import RevisionNotFoundError
+
+from edgekit.bundle import cache_folder, sha256, write_file
 from edgekit.bundle.writer import writing
-from edgekit.compiler.importer.checkpoints import export_checkpoint
-from edgekit.compiler.importer.reading import USUAL_SIZE_KEY
-from edgekit.compiler.importer.repository import Repository, open_repository
-from edgekit.errors import ModelError
+from edgekit.compiler.importer.checkpoints import DETECTOR, CheckpointKind, export_checkpoint
+from edgekit.compiler.importer.onnx_file import RECIPE_KEY, USUAL_SIZE_KEY
+from edgekit.errors import EdgekitError, ModelError, needing_extras
+
+log = logging.getLogger("edgekit")
 
 _MAIN_FILES = ("model.onnx", "onnx/model.onnx")
+_ADDRESS = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<rest>.+?))?/?")
+
+_Location = tuple[str | None, str | None]
+"""A revision and an ONNX file, either of which an address may leave out."""
 
 
-def fetch(address: str, size: tuple[int, int] | None, task: TaskName = "detect") -> tuple[Path, dict[str, str]]:
-    """The ONNX file of `owner/name[@revision][/file.onnx]`, and the metadata that its configuration amounts to."""
-    with open_repository(address) as (repository, named):
-        config, processor = repository.settings("config.json"), repository.settings("preprocessor_config.json")
-        size = size or (_backbone_size(config, processor) if task == "tensor" else None) or _size_in(processor)
+@dataclass
+class Repository:
+    """One commit of a repository on the hub."""
+
+    name: str
+    revision: str | None
+    commit: str
+    files: list[str]
+    snapshot: Path | None = None  # the cached copy, where the hub did not answer
+
+    @property
+    def key(self) -> str:
+        """A short name for this commit in edgekit's cache."""
+        return sha256(f"{self.name}@{self.commit}".encode())[:16]
+
+    @property
+    def listing(self) -> Path:
+        """Where `files` is saved. The client's cache cannot tell an unfetched file from an absent one."""
+        return cache_folder() / "hub" / f"{self.key}.json"
+
+    def path_of(self, file: str) -> Path:
+        """Return a file's local path, after downloading it if need be."""
+        if not self.snapshot:
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+        if not (self.snapshot / file).is_file():
+            raise ModelError(f"It lacks {file}.")
+        return self.snapshot / file
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Return a JSON file's content, or nothing if the repository has no such file."""
+        return json.loads(self.path_of(file).read_bytes()) if file in self.files else {}
+
+
+def fetch(
+    address: str, size: tuple[int, int] | None, kinds: Sequence[CheckpointKind] = (DETECTOR,)
+) -> tuple[Path, dict[str, str]]:
+    """Return the ONNX file of `owner/name[@revision][/file.onnx]`, and its configuration as ONNX metadata.
+
+    A checkpoint is exported as the first of `kinds` that fits it.
+    """
+    with _open_repository(address) as (repository, named):
+        config, processor = repository.read_json("config.json"), repository.read_json("preprocessor_config.json")
+        classifies = "pretrained_cfg" in config or "ForImageClassification" in str(config.get("architectures"))
+        kind = next((kind for kind in kinds if classifies or not kind.needs_classifier), None)
+        size = size or (_crop_size(config, processor) if kind and kind.center_crop else None) or _size_in(processor)
         metadata = _metadata(config, processor)
         if chosen := _onnx_file(repository.name, repository.files, named):
             for weights in {f"{chosen}_data", f"{chosen}.data"}.intersection(repository.files):
@@ -27,20 +85,18 @@ def fetch(address: str, size: tuple[int, int] | None, task: TaskName = "detect")
             return repository.path_of(chosen), metadata | ({USUAL_SIZE_KEY: json.dumps(size)} if size else {})
         if repository.snapshot and not (config and size):
             raise ModelError("It holds no model.")
-    return _exported(repository, config, size, task), metadata
-
-
-def _exported(repository: Repository, config: dict[str, Any], size: tuple[int, int] | None, task: TaskName) -> Path:
     if not (config and size):
         raise ModelError(
             f"hf://{repository.name} holds neither an ONNX file nor a transformers image model."
             " Export it to ONNX with the code that trained it, and give that file."
         )
-    if task not in ("detect", "tensor"):
-        raise ModelError(f"A checkpoint is not exported for --task {task}. Export it with edgekit.export first.")
-    classifies = "pretrained_cfg" in config or "ForImageClassification" in str(config.get("architectures"))
-    kind = "detector" if task == "detect" else "classifier" if classifies else "backbone"
-    path = cache_folder() / "exports" / f"{repository.key}-{kind}-{size[0]}x{size[1]}.onnx"
+    if not kind:
+        raise ModelError("A checkpoint is not exported for this task. Export it with edgekit.export first.")
+    return _export_once(repository, size, kind), metadata
+
+
+def _export_once(repository: Repository, size: tuple[int, int], kind: CheckpointKind) -> Path:
+    path = cache_folder() / "exports" / f"{repository.key}-{kind.name}-{size[0]}x{size[1]}.onnx"
     with suppress(OSError):  # an export that is missing or damaged is made again
         if path.with_suffix(".sha256").read_bytes() == sha256(path.read_bytes()).encode():
             return path
@@ -61,7 +117,7 @@ def _onnx_file(repo: str, files: list[str], named: str | None) -> str | None:
 
 
 def _size_in(processor: dict[str, Any]) -> tuple[int, int] | None:
-    """An engine has one size, so a processor that fixes only the shorter side gives a square of that side."""
+    """Return a processor's size. One that fixes only the shorter side gives a square, as an engine has one size."""
     size = processor.get("size")
     if not isinstance(size, dict):
         size = {"shortest_edge": size}
@@ -71,8 +127,8 @@ def _size_in(processor: dict[str, Any]) -> tuple[int, int] | None:
     return (width, height) if isinstance(width, int) and isinstance(height, int) else None
 
 
-def _backbone_size(config: dict[str, Any], processor: dict[str, Any]) -> tuple[int, int] | None:
-    """timm's own, or that of the processor's central crop."""
+def _crop_size(config: dict[str, Any], processor: dict[str, Any]) -> tuple[int, int] | None:
+    """Return the input size that timm records, or else that of the processor's centre crop."""
     if shape := config.get("pretrained_cfg", {}).get("input_size"):
         return _size_in({"size": {"width": shape[2], "height": shape[1]}})
     return _size_in({"size": processor.get("crop_size")}) if processor.get("do_center_crop") else None
@@ -87,5 +143,96 @@ def _metadata(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, st
         for key, plain in (("mean", [0]), ("std", [1])):
             if values := processor.get(f"image_{key}") if normalises else plain:
                 recipe[key] = [round(value * unit, 4) for value in values]
-        metadata["edgekit.recipe"] = json.dumps(recipe)
+        metadata[RECIPE_KEY] = json.dumps(recipe)
     return metadata
+
+
+@contextmanager
+def _open_repository(address: str) -> Iterator[tuple[Repository, str | None]]:
+    """Yield the repository and the ONNX file that the address names, if any. Explain any failure in the block."""
+    name, choices = _parse(address)
+    outage = None
+    try:
+        with needing_extras():
+            try:
+                found = _on_the_hub(name, choices)
+            except (RevisionNotFoundError, ImportError):
+                raise
+            except Exception as error:
+                if not (cached := _in_the_cache(name, choices)):
+                    raise
+                found, outage = cached, _reason(error)
+            yield found
+    except EdgekitError as error:
+        if not outage:
+            raise
+        raise ModelError(
+            f"Cannot get hf://{name}: {outage}. The cached copy does not serve: {error} Convert it once when online."
+        ) from None
+    except Exception as error:  # the hub client, its HTTP library and the files' own faults share no other base
+        raise ModelError(
+            f"Cannot get hf://{name}: {_reason(error)}."
+            " Check the name and the network; a private model needs `hf auth login`."
+        ) from None
+    if outage:
+        level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
+        log.log(level, "Using the cached commit %s of hf://%s: %s.", found[0].commit[:7], name, outage)
+
+
+def _parse(address: str) -> tuple[str, list[_Location]]:
+    """Return the name and each way to split the rest, since a revision may hold slashes, as `refs/pr/1` does."""
+    parts = _ADDRESS.fullmatch(address)
+    rest = parts["rest"].split("/") if parts and parts["rest"] else []
+    has_file = bool(rest) and rest[-1].lower().endswith(".onnx")
+    if parts and not parts["revision"] and (has_file or not rest):
+        return parts["name"], [(None, parts["rest"])]
+    if parts and parts["revision"]:
+        least = 2 if parts["revision"] == "refs" else 0
+        ends = range(least, len(rest)) if has_file else [len(rest)]
+        choices: list[_Location] = [
+            (unquote("/".join([parts["revision"], *rest[:end]])), "/".join(rest[end:]) or None) for end in ends
+        ]
+        if choices:
+            return parts["name"], choices
+    raise ModelError(
+        f"hf://{address} is not a model's address. Write hf://owner/name, or hf://owner/name@revision/file.onnx"
+        " with either of those two parts."
+    )
+
+
+def _on_the_hub(name: str, choices: list[_Location]) -> tuple[Repository, str | None]:
+    """Return the choice that exists. There is at most one, since Git allows no branch inside another's name."""
+    revision, file = choices[0]
+    try:
+        info = huggingface_hub.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except RevisionNotFoundError:
+        if choices[1:]:
+            with suppress(RevisionNotFoundError):
+                return _on_the_hub(name, choices[1:])
+        raise
+    repository = Repository(name, revision, str(info.sha), [entry.rfilename for entry in info.siblings or ()])
+    with suppress(OSError):  # with no listing, the cached files stand for it
+        repository.listing.parent.mkdir(parents=True, exist_ok=True)
+        write_file(repository.listing, json.dumps(repository.files).encode())
+    return repository, file
+
+
+def _in_the_cache(name: str, choices: list[_Location]) -> tuple[Repository, str | None] | None:
+    for revision, file in choices:
+        try:
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, local_files_only=True, allow_patterns=[]
+            )
+        except OSError:
+            continue
+        snapshot = Path(folder)
+        cached = sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if not path.is_dir())
+        repository = Repository(name, revision, snapshot.name, cached, snapshot)
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            repository.files = msgspec.json.decode(repository.listing.read_bytes(), type=list[str])
+        return repository, file
+    return None
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__

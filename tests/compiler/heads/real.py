@@ -1,7 +1,15 @@
-"""Changing real models in ways that must not confuse recognition."""
+"""Analysing a model file, and changing real models in ways that must not confuse that."""
 
 import onnx
 from onnx import numpy_helper
+
+from edgekit.compiler.analysers import ANALYSERS
+from edgekit.compiler.options import ConvertOptions
+
+
+def analysed(path, samples=(), **given):
+    analyser, options = ANALYSERS["detect"], ConvertOptions(**given)
+    return analyser.analyse(analyser.read_source(path, options), samples, options, options.progress)
 
 
 def anonymous(path):

@@ -163,8 +163,8 @@ def test_head_is_read_as_the_model_reads_it(case, tmp_path):
 
 
 def test_the_cut_graph_holds_no_decoding(tmp_path):
-    model = recognised(exported(toys.distances(3, nms())), tmp_path).network.proto
-    assert {node.op_type for node in model.graph.node} <= {"Conv", "Tanh", "Identity"}
+    model = recognised(exported(toys.distances(3, nms())), tmp_path).network.model
+    assert {node.op_type for node in model.graph} <= {"Conv", "Tanh", "Identity"}
 
 
 def test_a_size_input_and_its_post_processor_are_folded_away(tmp_path):
@@ -224,7 +224,7 @@ UNKNOWN = {
 
 @pytest.mark.parametrize("case", UNKNOWN)
 def test_an_unknown_head_is_refused_with_what_was_seen(case, tmp_path):
-    with pytest.raises(ModelError, match=r"not one that edgekit knows. Its outputs are '.*' \[1, .*--recipe.*decode="):
+    with pytest.raises(ModelError, match=r"not one that edgekit knows. Its outputs are '.*' \[1, .*recipe=.*decode="):
         recognised(exported(UNKNOWN[case]()), tmp_path, **UNIT_RGB)
 
 

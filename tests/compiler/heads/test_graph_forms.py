@@ -39,7 +39,7 @@ def test_any_opset_computes_the_same(opset, mode, tmp_path):
     toy = Wrapped(lambda x: nn.functional.interpolate(nn.functional.avg_pool2d(x, 2), scale_factor=2, mode=mode))
     model = exported(toy, opset=opset)
     network = recognised(model, tmp_path).network
-    assert network.proto.opset_import[0].version >= 17
+    assert network.model.opset_imports[""] >= 17
     assert network.spec.head.coding == "ltrb"
     if opset > 10 or mode == "nearest":  # PyTorch cannot write its own bilinear resize in an older opset
         assert_reads_like(network, toy)
@@ -53,7 +53,7 @@ def test_half_precision_is_widened(tmp_path):
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     network = recognised(model, tmp_path).network
-    assert {tensor.data_type for tensor in network.proto.graph.initializer} == {onnx.TensorProto.FLOAT}
+    assert {value.const_value.dtype for value in network.model.graph.initializers.values()} == {onnx.TensorProto.FLOAT}
     assert_reads_like(network, toy)
 
 
@@ -168,7 +168,7 @@ def test_a_function_that_stands_for_a_plugin_is_kept(opset, toy, tmp_path):
     node.domain, node.op_type = "custom", "Squash"
     node.attribute.append(onnx.helper.make_attribute("plugin_namespace", "custom"))
     network = recognised(model, tmp_path).network
-    assert "Squash" in {node.op_type for node in network.proto.graph.node}
+    assert "Squash" in {node.op_type for node in network.model.graph}
     assert_reads_like(network, toy)
 
 
@@ -186,7 +186,7 @@ def test_a_graph_that_another_tool_quantized_keeps_its_pairs_and_gets_nms(operat
     )
     network = recognised(onnx.load(tmp_path / "quantized.onnx"), tmp_path).network
     assert (network.spec.head.classes, network.spec.head.iou) == (len(sample.NAMES), 0.7)
-    assert "QuantizeLinear" in {node.op_type for node in network.proto.graph.node}
+    assert "QuantizeLinear" in {node.op_type for node in network.model.graph}
 
 
 def test_corners_in_other_units_than_the_inputs_pixels_are_refused(tmp_path):

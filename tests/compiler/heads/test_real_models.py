@@ -6,12 +6,10 @@ import pytest
 
 from edgekit import sample
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler.heads import recognise
-from edgekit.compiler.importer import read_source
 from edgekit.errors import ModelError
 from edgekit.media.images import find_images, read_image
 from edgekit.runtime.preprocess import feed_of
-from tests.compiler.heads.real import anonymous, change_weights, first_conv
+from tests.compiler.heads.real import analysed, anonymous, change_weights, first_conv
 from tests.compiler.heads.toys import UNIT_RGB, decoded, recognised
 
 HEADS = {
@@ -41,7 +39,7 @@ def test_a_head_is_known_without_any_name(model, data, tmp_path):
 
 def test_the_cut_model_decodes_a_photograph_as_the_file_does(data, frames):
     path = data / "models/yolov8n.onnx"
-    result = recognise(read_source(path))
+    result = analysed(path)
     network = result.network
     assert (network.spec.names[0], set(network.spec.origins.values()), result.notes) == ("person", {"read"}, ())
     (table,) = Session(path.read_bytes()).run(feed_of(frames[0], network.spec.recipes))["output0"]
@@ -53,7 +51,7 @@ def test_the_cut_model_decodes_a_photograph_as_the_file_does(data, frames):
 
 def test_a_mask_network_is_not_taken_for_a_detector(data):
     with pytest.raises(ModelError, match="not one that edgekit knows"):
-        recognise(read_source(data / "thermal/lw-irstnet.onnx"))
+        analysed(data / "thermal/lw-irstnet.onnx")
 
 
 def test_a_recipe_with_no_standard_is_measured(data, frames, tmp_path):
@@ -97,10 +95,10 @@ def test_a_fit_does_not_win_by_making_the_model_see_more(tmp_path):
 
 def test_frames_that_cannot_tell_lead_to_a_question(data, frames, tmp_path):
     model = onnx.load(data / "models/picodet-s-320.onnx")
-    with pytest.raises(ModelError, match="finds too little in the --calib frames"):
+    with pytest.raises(ModelError, match="finds too little in the calib= frames"):
         recognised(model, tmp_path, [[np.zeros((240, 320, 3), np.uint8)]] * 3)
     grey = [[image[..., 1]] for (image,) in frames[:8]]
-    with pytest.raises(ModelError, match=r"about as sure of itself with `--color \w+` as with `--color \w+`"):
+    with pytest.raises(ModelError, match=r"about as sure of itself with `color='\w+'` as with `color='\w+'`"):
         recognised(model, tmp_path, grey, mean=114, std=58)
 
 

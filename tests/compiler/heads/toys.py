@@ -7,12 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from edgekit.compiler.heads import recognise
-from edgekit.compiler.importer import read_source
-from edgekit.compiler.preprocessing import Overrides
 from edgekit.compiler.synthetic import generated_frame
 from edgekit.runtime.preprocess import feed_of
 from edgekit.tasks.detection.decode import level_boxes, level_scores
+from tests.compiler.heads.real import analysed
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -168,7 +166,7 @@ def exported(toy, *more_inputs, example=None, opset=17, free=(), **metadata):
 
 def recognised(model, folder, samples=(), **overrides):
     onnx.save(model, folder / "model.onnx")
-    return recognise(read_source(folder / "model.onnx"), samples, Overrides(**overrides))
+    return analysed(folder / "model.onnx", samples, **overrides)
 
 
 def decoded(network, images):

@@ -9,11 +9,10 @@ from huggingface_hub import constants, file_download, hf_api
 
 import edgekit
 from edgekit import sample
-from edgekit.compiler.heads import recognise
 from edgekit.compiler.importer import read_source
 from edgekit.compiler.importer.hub import fetch
 from edgekit.errors import ModelError
-from tests.compiler.heads.real import anonymous
+from tests.compiler.heads.real import analysed, anonymous
 from tests.support.hub_server import Hub, commit_of
 
 MODEL = sample.MODEL.read_bytes()
@@ -57,7 +56,7 @@ def test_the_only_or_the_named_onnx_file_is_taken(files):
 
 def test_the_configuration_gives_names_and_recipe(files):
     files |= CONFIGURATION | {"model.onnx": anonymous(sample.MODEL).SerializeToString()}
-    spec = recognise(read_source("hf://owner/name")).network.spec
+    spec = analysed("hf://owner/name").network.spec
     assert spec.names == tuple("abcde")
     assert (spec.recipes[0].mean[0], spec.recipes[0].std[0], spec.origins["std"]) == (127.5, 63.75, "read")
 

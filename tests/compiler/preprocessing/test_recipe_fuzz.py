@@ -5,7 +5,7 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgekit.compiler.preprocessing.overrides import read_recipe
+from edgekit.compiler.preprocessing.recipe_settings import read_recipe
 from edgekit.errors import InputError
 
 LINES = """color = 'bgr'

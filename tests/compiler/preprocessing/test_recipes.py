@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from edgekit.compiler.heads import recognise
-from edgekit.compiler.importer import read_source
 from edgekit.compiler.preprocessing import Overrides
 from edgekit.compiler.synthetic import generated_frame
 from edgekit.errors import EdgekitError, InputError, ModelError
 from edgekit.tasks.task import CallOptions
 from tests.compiler.heads import toys
+from tests.compiler.heads.real import analysed
 from tests.compiler.heads.test_families import channels_first, raw_maps, raw_picodet
 from tests.compiler.heads.toys import UNIT_RGB, assert_reads_like, decoded, exported, recognised
 from tests.conftest import ROOT
@@ -113,11 +112,11 @@ def test_metadata_of_another_model_is_refused(plain, tmp_path):
 def test_a_standard_recipe_is_assumed_and_told(plain, tmp_path):
     result = recognised(plain, tmp_path)
     assert {result.network.spec.origins[key] for key in ("color", "mean", "std", "fit")} == {"assumed"}
-    assert "--color rgb --mean 0 --std 255 --fit letterbox" in result.notes[0]
+    assert "color='rgb' mean=0 std=255 fit='letterbox'" in result.notes[0]
 
 
 def test_a_family_with_no_standard_asks(tmp_path):
-    with pytest.raises(ModelError, match=r"no one standard. Pass --calib .* --color, --mean and --std"):
+    with pytest.raises(ModelError, match=r"no one standard. Pass calib= .* color=, mean= and std="):
         recognised(exported(toys.distances(3, raw_picodet, bins=8)), tmp_path)
 
 
@@ -166,12 +165,11 @@ def test_the_shipped_recipes_leave_nothing_about_the_input_assumed(data):
     models = {"picodet": "picodet-s-320", "yolov5-raw": "yolov5n-raw", "yolox-416": "yolox-nano"}
     assert {path.stem for path in RECIPES.glob("*.toml")} == set(models)
     for recipe, model in models.items():
-        source = read_source(data / f"models/{model}.onnx")
-        network = recognise(source, (), Overrides(recipe=RECIPES / f"{recipe}.toml")).network
+        path = data / f"models/{model}.onnx"
+        network = analysed(path, recipe=RECIPES / f"{recipe}.toml").network
         assert {network.spec.origins.get(key, "given") for key in ("color", "std", "fit", "anchors")} == {"given"}
-        other = recognise(
-            source, (), Overrides(mean=IMAGENET[0], std=IMAGENET[1], color="rgb") if recipe == "picodet" else None
-        )
+        given = {"mean": IMAGENET[0], "std": IMAGENET[1], "color": "rgb"} if recipe == "picodet" else {}
+        other = analysed(path, **given)
         images = [generated_frame(0, 300, 200)]
         for ours, theirs in zip(decoded(network, images), decoded(other.network, images), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-3)

@@ -2,14 +2,23 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from edgekit import graphs
+from edgekit.compiler.importer.canonical import tidy
 from edgekit.errors import ModelError
 
 MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+BUNDLE_PRODUCER = "edgekit convert"  # the producer's name in every graph of a bundle
+RECIPE_KEY = "edgekit.recipe"  # the metadata entry that holds a recipe, as JSON
+USUAL_SIZE_KEY = "edgekit.usual_size"  # a width and height that hold only if the graph takes any size
 
 _ENGINE = (
     "is a TensorRT engine, which cannot be converted or verified. Give the ONNX file that it was built from"
@@ -32,8 +41,43 @@ _BY_START = {
 }
 
 
-def load(path: Path) -> tuple[onnx.ModelProto, str]:
-    """The model with all its weights, and the SHA-256 of the file followed by those stored outside it."""
+class OnnxFile(NamedTuple):
+    """What an ONNX file holds."""
+
+    model: ir.Model
+    sha256: str  # of the file, followed by the weights that are stored outside it
+    producer: str
+    metadata: dict[str, str]
+
+
+def load_model(path: Path) -> OnnxFile:
+    """Read an ONNX file with all its weights, or raise ModelError with what is wrong with it."""
+    proto, digest, _ = _parse(path)
+    with explaining_invalid_graph(str(path)):
+        model = tidy(graphs.from_proto(proto))
+    return OnnxFile(model, digest, proto.producer_name, {entry.key: entry.value for entry in proto.metadata_props})
+
+
+def weight_files(path: Path) -> list[str]:
+    """List the files beside an ONNX file that hold its weights. Raise ModelError if it or they cannot be read."""
+    return _parse(path)[2]
+
+
+@contextmanager
+def explaining_invalid_graph(name: str) -> Iterator[None]:
+    """Turn what onnx-ir and NumPy raise about a malformed graph into a ModelError."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:  # onnx-ir wraps an error once for each level of the graph
+            cause = cause.__cause__
+        reason = str(cause).rstrip(".")
+        raise ModelError(f"{name} is not a valid ONNX graph: {reason}. Export the model again.") from None
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, str, list[str]]:
+    """Return the model with its external weights loaded, its SHA-256, and the files that held those weights."""
     content = _read(path)
     try:
         model = onnx.load_model_from_string(content)
@@ -41,13 +85,13 @@ def load(path: Path) -> tuple[onnx.ModelProto, str]:
         raise _not_onnx(path, content) from None
     if not (model.graph.output and model.opset_import):
         raise _not_onnx(path, content)
-    digest = hashlib.sha256(content)
-    size = len(content)
+    digest, size, locations = hashlib.sha256(content), len(content), set[str]()
     for tensor in onnx.external_data_helper._get_all_tensors(model):
         if onnx.external_data_helper.uses_external_data(tensor):
+            locations.update(entry.value for entry in tensor.external_data if entry.key == "location")
             size += _load_external(tensor, path, MAX_BYTES - size)
             digest.update(tensor.raw_data)
-    return model, digest.hexdigest()
+    return model, digest.hexdigest(), sorted(locations)
 
 
 def _read(path: Path) -> bytes:
@@ -79,7 +123,8 @@ def _not_onnx(path: Path, content: bytes) -> ModelError:
     return ModelError(f"{path} is not an ONNX file. Export the model to ONNX and give that file.")
 
 
-def _load_external(tensor: onnx.TensorProto, path: Path, room: int) -> int:
+def _load_external(tensor: onnx.TensorProto, path: Path, max_bytes: int) -> int:
+    """Read a tensor's values into it from its external file, and return their size."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     try:
@@ -96,7 +141,7 @@ def _load_external(tensor: onnx.TensorProto, path: Path, room: int) -> int:
         length = int(entries.get("length", stored - offset))
         if offset < 0 or not 0 <= length <= stored - offset:
             raise ModelError(f"The weights file {weights} is cut off. Export, copy or download it again.")
-        if length > room:
+        if length > max_bytes:
             raise _too_large(path)
         with weights.open("rb") as file:
             file.seek(offset)

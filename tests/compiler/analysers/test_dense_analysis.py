@@ -2,6 +2,7 @@ import json
 
 import cv2
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import edgekit
@@ -68,7 +69,7 @@ def test_the_commands_work_on_a_segmenter_or_say_why_not(thermal):
 
 
 def test_named_outputs_are_kept_as_declared_and_in_batches(tmp_path):
-    model = toys.saved(toys.colours().proto, tmp_path / "colours.onnx")
+    model = toys.saved(ir.to_proto(toys.colours().model), tmp_path / "colours.onnx")
     options = {"task": "segment", "outputs": "colour=classes, depth=values", "names": ["r", "g", "b"], "batch": 2}
     bundle = edgekit.convert(model, tmp_path / "bundle", build=False, **options)
     frame = picture(48, 32, green=(4, 4, 20, 20), blue=(30, 8, 40, 30))
@@ -80,7 +81,7 @@ def test_named_outputs_are_kept_as_declared_and_in_batches(tmp_path):
 
 @pytest.mark.parametrize(("gain", "outputs"), [(1.0, None), (255.0, {"bright": "image:0:255"})])
 def test_an_enhancers_units_are_its_inputs_unless_they_are_given(tmp_path, gain, outputs):
-    model = toys.saved(toys.brightener(gain).proto, tmp_path / "same.onnx")
+    model = toys.saved(ir.to_proto(toys.brightener(gain).model), tmp_path / "same.onnx")
     bundle = edgekit.convert(model, tmp_path / "bundle", task="enhance", outputs=outputs, build=False)
     frame = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
     with edgekit.Enhancer(bundle, "cpu") as enhancer:
@@ -90,18 +91,18 @@ def test_an_enhancers_units_are_its_inputs_unless_they_are_given(tmp_path, gain,
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (toys.spot_finder(), {}, "declare what it is with --task segment"),
-        (toys.brightener().proto, {}, "--task enhance"),
-        (toys.policy().proto, {}, "--task tensor"),
-        (toys.brightener(255.0).proto, {"task": "enhance"}, "bright=image:0:1"),
-        (toys.colours().proto, {"task": "segment"}, r"has the outputs \['colour', 'red', 'depth'\]"),
-        (toys.colours().proto, {"task": "segment", "outputs": "red=depth"}, "classes, mask or values"),
-        (toys.colours().proto, {"task": "segment", "outputs": "red=classes"}, "needs from 2"),
-        (toys.spot_finder(), {"task": "segment", "frame": "640x480"}, "no use for --frame"),
+        (toys.spot_finder(), {}, "declare what it is with task='segment'"),
+        (ir.to_proto(toys.brightener().model), {}, "task='enhance'"),
+        (ir.to_proto(toys.policy().model), {}, "task='tensor'"),
+        (ir.to_proto(toys.brightener(255.0).model), {"task": "enhance"}, "bright=image:0:1"),
+        (ir.to_proto(toys.colours().model), {"task": "segment"}, r"has the outputs \['colour', 'red', 'depth'\]"),
+        (ir.to_proto(toys.colours().model), {"task": "segment", "outputs": "red=depth"}, "classes, mask or values"),
+        (ir.to_proto(toys.colours().model), {"task": "segment", "outputs": "red=classes"}, "needs from 2"),
+        (toys.spot_finder(), {"task": "segment", "frame": "640x480"}, "no use for frame="),
         (toys.spot_finder(), {"task": "segment", "thermal": "9000:7000"}, "black and white"),
         (toys.spot_finder(), {"task": "segment", "thermal": "1:99"}, "percentiles of each frame"),
         (toys.spot_finder(), {"task": "segment", "thermal": "1%:7000"}, "black and white"),
-        (toys.spot_finder(), {"task": "tensor", "thermal": "0%:100%"}, "no use for --thermal"),
+        (toys.spot_finder(), {"task": "tensor", "thermal": "0%:100%"}, "no use for thermal="),
         (toys.spot_finder(), {"task": "depth"}, "not known"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

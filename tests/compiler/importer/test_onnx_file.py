@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit import sample
-from edgekit.compiler.importer import files, read_source
+from edgekit import graphs, sample
+from edgekit.compiler.importer import onnx_file, read_source
 from edgekit.errors import ModelError
 
 MODEL = sample.MODEL.read_bytes()
@@ -53,7 +53,7 @@ def test_a_missing_file_and_a_folder_are_told_apart(tmp_path):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.onnx").open("wb") as file:
-        file.truncate(files.MAX_BYTES + 1)
+        file.truncate(onnx_file.MAX_BYTES + 1)
     with pytest.raises(ModelError, match="over 2 GB"):
         read_source(tmp_path / "huge.onnx")
 
@@ -76,7 +76,7 @@ def external(tmp_path):
 
 def test_external_weights_are_read_and_hashed(external):
     source, weights = read_source(external), external.with_name("weights.bin")
-    arrays = (map(onnx.numpy_helper.to_array, s.model.graph.initializer) for s in (source, read_source(sample.MODEL)))
+    arrays = (map(graphs.constant, s.model.graph.initializers.values()) for s in (source, read_source(sample.MODEL)))
     assert all((ours == theirs).all() for ours, theirs in zip(*arrays, strict=True))
     weights.write_bytes(weights.read_bytes()[::-1])
     assert read_source(external).sha256 != source.sha256

@@ -1,0 +1,43 @@
+"""`Analyser`: all that the compiler does differently for a task before it has a `Network`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from edgekit.compiler.calibration import Calibration, load_calibration
+from edgekit.compiler.importer import ImportRules, SourceModel, read_source
+from edgekit.compiler.network import Analysis, Samples
+from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.errors import option
+from edgekit.progress import Progress
+
+BOX_OPTIONS = ("frame", "classes", "coco", "conf", "worst_frames", "decode")
+IMAGE_OPTIONS = ("color", "mean", "std", "fit", "names", "recipe", "thermal")
+
+
+def load_frames(source: SourceModel, path: StrPath, options: ConvertOptions, progress: Progress) -> Calibration:
+    """Read the calibration frames for a model's image inputs."""
+    return load_calibration(path, [image.name for image in source.inputs], progress, options.scaling)
+
+
+@dataclass(frozen=True)
+class Analyser:
+    """How a task's models are read, given samples and analysed, in that order."""
+
+    analyse: Callable[[SourceModel, Samples, ConvertOptions, Progress], Analysis]
+    rules: ImportRules
+    unused_options: tuple[str, ...]  # those of `ConvertOptions` that mean nothing for the task
+    int8_on_dla: bool = False
+    load: Callable[[SourceModel, StrPath, ConvertOptions, Progress], Calibration] = load_frames
+    calibration_data: str = "frames like those that the camera will see. Pass {calib} a folder or a video"
+
+    def read_source(self, model: StrPath, options: ConvertOptions) -> SourceModel:
+        """Read an ONNX file or a model on the hub."""
+        return read_source(model, options.overrides.settings().size, self.rules)
+
+    def load_samples(self, source: SourceModel, options: ConvertOptions, progress: Progress) -> Calibration | None:
+        """Read the user's calibration data, if there is any."""
+        return None if options.calib is None else self.load(source, options.calib, options, progress)
+
+    def calibration_advice(self) -> str:
+        """Return the message for an INT8 conversion that was given no calibration data."""
+        return f"INT8 needs {self.calibration_data.format(calib=option('calib'))}."

@@ -1,0 +1,126 @@
+"""What segmenters and enhancers share: a recipe that is stated or assumed, and outputs that cover the input."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from edgekit.bundle import DenseOutput, Map, ModelSpec, Origin, Recipe
+from edgekit.compiler.calibration.lazy import joined
+from edgekit.compiler.heads.decode_trace import DecodeTrace
+from edgekit.compiler.heads.probing import cut_at, probe
+from edgekit.compiler.importer import ImportRules, SourceModel
+from edgekit.compiler.network import Analysis, Network, Samples
+from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.preprocessing.recipe_defaults import build_recipes, class_names, input_size, read_metadata
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, merge_settings
+from edgekit.compiler.synthetic import generated_samples
+from edgekit.errors import InputError, ModelError, option
+from edgekit.tasks.detection.decode import Floats
+
+DENSE_RULES = ImportRules(cuts_nms_plugin=False, checkpoints=())
+
+_FRAMES_PROBED = 3
+_COARSEST_STRIDE = 32
+
+
+class MapKinds(NamedTuple):
+    """The kinds of map that a dense task allows.
+
+    `apply` gives a map its kind, or raises ValueError. It takes the kind that the user wrote, which may be empty, and
+    the map's values on some frames, as (frames, channels, height, width).
+    """
+
+    output: type[DenseOutput]
+    pattern: str  # a regular expression for what the user may write
+    choices: str  # the same, in words
+    apply: Callable[[Map, str, Floats, Recipe], Map]
+    describe_assumed: Callable[[Map], str]  # the note for an output whose kind the user did not give
+
+
+def analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds) -> Analysis:
+    """Cut the graph at the outputs that the user wants, and describe each as a map of an allowed kind."""
+    given, (read, notes) = options.overrides.settings(), read_metadata(source)
+    size, size_origin = input_size(source, given.size, read.size)
+    stated, stated_origins = merge_settings([("given", given), ("read", read)])
+    recipes = build_recipes(source.inputs, stated.over(RecipeSettings(fit="stretch")), size)
+    origins: dict[str, Origin] = dict.fromkeys(("color", "mean", "std", "fit", "names"), "assumed")
+    origins |= stated_origins | {"size": size_origin, "outputs": "given" if options.output_kinds else "assumed"}
+    notes += _describe_assumed_recipe(recipes[0], origins)
+
+    trace = probe(source, recipes)
+    kinds = _wanted_outputs(trace, options.output_kinds, allowed)
+    maps = [_as_map(name, trace, recipes[0]) for name in kinds]
+    spec = ModelSpec(recipes, allowed.output(tuple(maps)), source.batch or 1, origins, scaling=options.scaling)
+    network = Network(cut_at(trace, list(kinds)), spec)
+    runs = [network.run(images) for images in joined(samples[:_FRAMES_PROBED], generated_samples(len(recipes)))]
+    try:
+        maps = [
+            allowed.apply(one, kinds[one.output], np.stack([one.planes(run[one.output]) for run in runs]), recipes[0])
+            for one in maps
+        ]
+    except ValueError as error:
+        task = option("task", allowed.output.task)
+        raise InputError(f"The outputs do not fit {task}: {error}. Correct it or {option('outputs')}.") from None
+    if not options.output_kinds:
+        notes.append(allowed.describe_assumed(maps[0]))
+    names: tuple[str, ...] = ()
+    if classes := next((one.channels for one in maps if one.kind in ("classes", "mask")), 0):
+        if stated.names and len(stated.names) != classes:
+            raise InputError(
+                f"There are {len(stated.names)} class names for {classes} channels."
+                f" Pass one name for each channel with {option('names')}, a background's included."
+            )
+        names, names_notes = class_names(classes, stated.names, origins["names"])
+        notes += names_notes if classes > 1 else []
+    network = replace(network, spec=replace(spec, output=allowed.output(tuple(maps), names)))
+    return Analysis(network, tuple(notes), lambda _: network)
+
+
+def _wanted_outputs(trace: DecodeTrace, kinds: dict[str, str] | None, allowed: MapKinds) -> dict[str, str]:
+    """Return the user's kind for each output that is kept. A model's only output needs none."""
+    how = f"Pass {option('outputs', 'NAME=KIND,...')} for those that you want, with {allowed.choices} as each kind."
+    if not kinds:
+        if len(trace.outputs) > 1:
+            raise InputError(f"The model has the outputs {trace.outputs}. {how}")
+        return dict.fromkeys(trace.outputs, "")
+    for name, kind in kinds.items():
+        if name not in trace.outputs or not re.fullmatch(allowed.pattern, kind):
+            raise InputError(
+                f"{option('outputs')} has {name}={kind}, and the model's outputs are {trace.outputs}. {how}"
+            )
+    return kinds
+
+
+def _as_map(name: str, trace: DecodeTrace, recipe: Recipe) -> Map:
+    value = trace.values.get(name)
+    if value is None or value.dtype != np.float32:
+        raise ModelError(
+            f"The output {name!r} is not a float tensor. Export the model without its ArgMax or threshold."
+        )
+    last = recipe.layout == "nhwc"
+    if value.ndim in (3, 4) and len(value) == trace.batch:
+        shape = (1, *value.shape[1:]) if value.ndim == 3 else value.shape[1:]
+        channels, height, width = np.roll(shape, int(last and value.ndim == 4)).tolist()
+        # A map covers the input if its stride is the same in x and y, give or take a cell.
+        covers = abs(width * recipe.height - height * recipe.width) <= max(recipe.width, recipe.height)
+        if covers and channels and width * _COARSEST_STRIDE >= recipe.width:
+            return Map(name, "values", channels, height, width, last)
+    raise ModelError(
+        f"The output {name!r} has the shape {list(value.shape)}, which is no {recipe.layout.upper()} map of the"
+        f" {recipe.width}x{recipe.height} input. Leave it out with {option('outputs')}, or convert with"
+        f" {option('task', 'tensor')}."
+    )
+
+
+def _describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iterator[str]:
+    keys = [
+        key for key in ("color", "mean", "std", "fit") if origins[key] == "assumed" and getattr(recipe, key) != "gray"
+    ]
+    assumed = [RecipeSettings(recipe.color, recipe.mean, recipe.std, recipe.fit).as_options(keys)] if keys else []
+    if origins["size"] == "assumed":
+        assumed.append(option("size", f"{recipe.width}x{recipe.height}"))
+    if assumed:
+        yield f"Assumed, and not measured: {' '.join(assumed)}. Pass those that the model was trained with."

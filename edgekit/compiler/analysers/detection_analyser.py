@@ -1,0 +1,84 @@
+"""Analysing a detector: its head, its recipe and its classes."""
+
+from dataclasses import replace
+
+from edgekit.bundle import DetectionOutput, ModelSpec, Origin
+from edgekit.compiler.analysers.analyser import Analyser
+from edgekit.compiler.heads.head_search import CutGraph, cut_at_head
+from edgekit.compiler.heads.mirror_check import choose_head
+from edgekit.compiler.heads.probing import probe
+from edgekit.compiler.importer import ImportRules, SourceModel
+from edgekit.compiler.network import Analysis, Network, Samples
+from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.preprocessing.candidate_runner import CandidateRunner
+from edgekit.compiler.preprocessing.recipe_defaults import (
+    build_recipes,
+    class_names,
+    input_size,
+    read_metadata,
+    ultralytics_recipe,
+)
+from edgekit.compiler.preprocessing.recipe_search import complete_recipe
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size, merge_settings
+from edgekit.errors import ModelError, option
+from edgekit.progress import Progress
+
+_STAGE = "Recognising the head"
+
+
+def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, progress: Progress) -> Analysis:
+    """Cut the graph at its raw head outputs. What neither the user nor the file states is measured on `samples`."""
+    progress(_STAGE, 0, 1)
+    decode, given = options.overrides.decode, options.overrides.settings()
+    read, notes = read_metadata(source)
+    size, size_origin = input_size(source, given.size, read.size)
+    if size_origin == "assumed":
+        notes.append(
+            f"The model takes any size and names none, so {size[0]}x{size[1]} is assumed; {option('size')} sets it."
+        )
+
+    def cut_at_size(size: Size, settings: RecipeSettings) -> CutGraph:
+        return cut_at_head(probe(source, build_recipes(source.inputs, settings, size)), size, settings, decode)
+
+    cut = cut_at_size(size, given.over(read))
+    likeliest = cut.candidates[0].head if cut.candidates else None
+    if source.metadata.get("task") == "obb" and likeliest and not likeliest.oriented:
+        raise ModelError(
+            f"{source.name} is marked as predicting oriented boxes, but no angle was found in its head."
+            " Export it again, with its box decoding."
+        )
+    layers: list[tuple[Origin, RecipeSettings]] = [("given", given), ("read", read)]
+    settings, stated_origins = merge_settings([*layers, ("read", ultralytics_recipe(source, likeliest))])
+    names, names_notes = class_names(cut.classes, settings.names, stated_origins.get("names"))
+    progress(_STAGE, 1, 1)
+
+    provisional = ModelSpec(
+        build_recipes(source.inputs, settings, size), DetectionOutput(likeliest, names), source.batch or 1
+    )
+    runner = CandidateRunner(Network(cut.model, provisional, decode))
+    recipe = complete_recipe(source, runner, settings, samples, progress)
+    with_recipe = provisional.with_recipes(build_recipes(source.inputs, recipe.settings, size))
+    choice = choose_head(cut.candidates, runner, with_recipe, samples, progress)
+    origins: dict[str, Origin] = {"names": "assumed"}
+    origins |= choice.origins | recipe.origins | stated_origins | {"size": size_origin}
+
+    def network_of(cut: CutGraph, size: Size) -> Network:
+        head = cut.candidates[choice.position].head if cut.candidates else None
+        if head and (iou := settings.iou or source.plugin_iou):
+            head = replace(head, iou=iou)
+        recipes, output = build_recipes(source.inputs, recipe.settings, size), DetectionOutput(head, names)
+        return Network(
+            cut.model, ModelSpec(recipes, output, provisional.batch, origins, scaling=options.scaling), decode
+        )
+
+    def resize(other: Size) -> Network:
+        input_size(source, other, None)  # raises unless the source takes this size
+        again = cut_at_size(other, settings)
+        if (len(again.candidates), again.classes) != (len(cut.candidates), cut.classes):
+            raise ModelError(f"{source.name} has another head at {other[0]}x{other[1]}. Convert it at its own size.")
+        return network_of(again, other)
+
+    return Analysis(network_of(cut, size), (*notes, *recipe.notes, *choice.notes, *names_notes), resize)
+
+
+ANALYSER = Analyser(analyse, ImportRules(), unused_options=("outputs",), int8_on_dla=True)

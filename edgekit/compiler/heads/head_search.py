@@ -1,0 +1,254 @@
+"""Finding a detector's head, from the user's description or among the families, and cutting the graph there."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from edgekit import graphs
+from edgekit.bundle import Head, Span
+from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace
+from edgekit.compiler.heads.decode_verifier import DecodeVerifier
+from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
+from edgekit.compiler.heads.families import FAMILIES
+from edgekit.compiler.heads.family import (
+    Anchors,
+    HeadCandidate,
+    HeadFamily,
+    Table,
+    find_layouts,
+    find_tables,
+    tensors_of,
+)
+from edgekit.compiler.heads.probing import cut_at, declare_outputs
+from edgekit.compiler.preprocessing.recipe_settings import HeadSettings, RecipeSettings, Size
+from edgekit.errors import InputError, ModelError, option
+from edgekit.tasks.task import DecodeFunction
+
+_MOST_PAIRINGS = 24  # of boxes with scores, that are verified
+_MOST_LISTED = 12
+# Some exports that leave boxes undecoded still take the mean over DFL's bins, with a Conv or a MatMul.
+_NOT_BOX_DECODING = DATA_MOVEMENT | {"Sigmoid", "Softmax", "Conv", "MatMul"}
+
+
+@dataclass(frozen=True)
+class CutGraph:
+    """A graph that ends at the tensors that its head reads."""
+
+    model: ir.Model
+    candidates: list[HeadCandidate]  # for these outputs, the usual one first; none where a decode function reads them
+    classes: int
+
+
+def cut_at_head(trace: DecodeTrace, size: Size, settings: RecipeSettings, decode: DecodeFunction | None) -> CutGraph:
+    """Find the head and cut the graph there. There are several candidates where only frames can tell them apart."""
+    if decode:
+        for name in trace.outputs:
+            _check_raw_output(trace, name, least_rank=2)
+        return CutGraph(cut_at(trace, trace.outputs), [], _count_classes(decode, trace))
+    if settings.head:
+        candidates = [HeadCandidate(_described(trace, settings.head, size), "given")]
+    else:
+        candidates = _search(trace, size, settings.anchors, len(settings.names or ()) or None)
+    if not candidates:
+        raise _unknown_head(trace, settings)
+    if settings.anchors and (candidates[0].head.coding != "yolov5" or candidates[0].boxes != "assumed"):
+        raise InputError("The recipe lists anchors, but this model has its own or uses none. Remove `anchors`.")
+    model, head = _cut_for(trace, candidates[0])
+    return CutGraph(model, [replace(candidates[0], head=head), *candidates[1:]], head.classes)
+
+
+def _search(trace: DecodeTrace, size: Size, anchors: Anchors | None, classes: int | None) -> list[HeadCandidate]:
+    """Prefer the last layers' own maps, which leaves the least decoding in the engine, to tables of decoded boxes."""
+    undecoded = trace.operators <= _NOT_BOX_DECODING
+    if found := _undecoded_maps(trace, size, anchors) if undecoded else _decoded_maps(trace, size):
+        return found
+    return _before_selection(trace, size, classes) if trace.selected else _from_outputs(trace, size, classes)
+
+
+def _map_heads(trace: DecodeTrace, size: Size) -> Iterator[tuple[HeadFamily, Head]]:
+    layouts = find_layouts(trace, size)
+    return ((family, head) for layout in layouts for family in FAMILIES for head in family.from_maps(layout))
+
+
+def _table_heads(trace: DecodeTrace, size: Size, tables: list[Table], classes: int | None) -> Iterator[HeadCandidate]:
+    return (candidate for family in FAMILIES for candidate in family.from_tables(trace, size, tables, classes))
+
+
+def _undecoded_maps(trace: DecodeTrace, size: Size, anchors: Anchors | None) -> list[HeadCandidate]:
+    """List the heads that use every channel and that their family accepts on the maps' values."""
+    whole = ((family, head) for family, head in _map_heads(trace, size) if _uses_every_channel(trace, head))
+    accepted = (family.without_decoding(trace, head, anchors) for family, head in whole)
+    return sorted(filter(None, accepted), key=lambda candidate: not candidate.usual)
+
+
+def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
+    """Find the head that decodes the last layers' maps as the graph itself does."""
+    listed = [name for name in trace.outputs if name in trace.values and _is_table(trace, name)]
+    verifier = DecodeVerifier(trace, size, listed)
+    grids = {trace.values[name].shape[2:] for name in trace.sources_of(listed)}
+    heads = [
+        head for _, head in _map_heads(trace, size) if {(level.rows, level.columns) for level in head.levels} == grids
+    ]
+    heads += [oriented for head in heads for oriented in oriented_heads(trace, head)]
+    if not (proven := next(filter(None, map(verifier.verify, heads)), None)):
+        return []
+    others = (head for head in heads if set(tensors_of(head)).isdisjoint(tensors_of(proven)))
+    if any(map(verifier.verify, others)):
+        raise ModelError(
+            "The model's outputs hold two detection heads, as with an auxiliary one left in from training."
+            " Export it with only the head that is meant for inference."
+        )
+    if not proven.extras:
+        proven = next(filter(None, map(verifier.verify, mask_and_keypoint_heads(trace, proven))), proven)
+    if proven.iou is None and proven.bins == 16:  # YOLOv8's maps, with a top-k in place of NMS
+        proven = replace(proven, family="YOLOv10")
+    return [HeadCandidate(proven, drops_outputs=not _uses_every_channel(trace, proven))]
+
+
+def _before_selection(trace: DecodeTrace, size: Size, classes: int | None) -> list[HeadCandidate]:
+    """Find the last tables of boxes and scores before the graph's top-k or NMS."""
+    inner = (str(value.name) for node in trace.nodes for value in node.outputs if value.name not in trace.selected)
+    tables = find_tables(trace, reversed([*trace.layer_outputs, *inner]))
+    tables.sort(key=lambda table: (trace.values[table.span.output].ndim != 3, table.rows.shape[1] != 4))
+    tried = 0
+    for candidate in _table_heads(trace, size, tables, classes):
+        cut = tensors_of(candidate.head)
+        # An output that also depends on another tensor, such as an angle, cannot verify this head.
+        outputs = [name for name in trace.outputs if set(trace.sources_of([name], cut)) <= set(cut)]
+        if set(trace.sources_of(outputs, cut)) != set(cut) or any(
+            _is_narrow(trace, name) for name in {*trace.outputs} - {*outputs}
+        ):
+            continue
+        if head := DecodeVerifier(trace, size, outputs).verify(candidate.head):
+            return [replace(candidate, head=head, drops_outputs=len(outputs) < len(trace.outputs))]
+        if (tried := tried + 1) == _MOST_PAIRINGS:
+            break
+    return []
+
+
+def _from_outputs(trace: DecodeTrace, size: Size, classes: int | None) -> list[HeadCandidate]:
+    """Take the outputs as they are, if they can be boxes and scores in just one way."""
+    found = list(_table_heads(trace, size, find_tables(trace, trace.outputs), classes))
+    if len(found) != 1:
+        return []
+    others = set(trace.outputs).difference(tensors_of(found[0].head))
+    return [] if any(_is_narrow(trace, name) for name in others) else [replace(found[0], drops_outputs=bool(others))]
+
+
+def _is_table(trace: DecodeTrace, name: str) -> bool:
+    return sum(size > 1 for size in trace.values[name].shape[1:]) <= 2
+
+
+def _is_narrow(trace: DecodeTrace, name: str) -> bool:
+    """Tell whether an output has one value a box. It may be an angle or part of the score, so it must be kept."""
+    return name in trace.values and sum(size > 1 for size in trace.values[name].shape[1:]) <= 1
+
+
+def _uses_every_channel(trace: DecodeTrace, head: Head) -> bool:
+    used = sum(len(channels) * level.cells for level in head.levels for _, channels in head.spans(level))
+    prototypes = trace.sources_of([head.extras.prototypes]) if head.extras and head.extras.prototypes else []
+    return used * trace.batch == sum(trace.values[name].size for name in trace.layer_outputs if name not in prototypes)
+
+
+def _cut_for(trace: DecodeTrace, candidate: HeadCandidate) -> tuple[ir.Model, Head]:
+    """Return the graph up to the head's tensors, each given a batch axis and x before y where it lacks them."""
+    head = candidate.head
+    names = [*tensors_of(head), *([head.extras.prototypes] if head.extras and head.extras.prototypes else [])]
+    model, shapes = trace.network.extract(names).model, [trace.values[name].shape for name in names]
+
+    def append(index: int, op_type: str, operand: Sequence[int], **attributes: int) -> None:
+        """Pass one of the outputs through one more node."""
+        nonlocal head
+        graph, old, new = model.graph, names[index], f"{names[index]}.{op_type.lower()}"
+        constant = graphs.add_constant(graph, f"{new}.operand", np.array(operand, np.int64))
+        graph.outputs[index] = graphs.add_node(graph, new, op_type, [graph.outputs[index], constant], **attributes)
+        head, names[index] = _renamed(head, old, new), new
+
+    for index, shape in enumerate(shapes):
+        if len(shape) == 2:
+            append(index, "Unsqueeze", [0])
+        else:
+            shapes[index] = shape[1:]
+    if candidate.y_first:
+        box = head.levels[0].box
+        channels, _ = box.table_shape(shapes[index := names.index(box.output)])
+        append(index, "Gather", [1, 0, 3, 2, *range(4, channels)], axis=-1 if box.channels_last else 1)
+    return declare_outputs(trace, model, shapes), head
+
+
+def _renamed(head: Head, old: str, new: str) -> Head:
+    def moved(span: Span) -> Span:
+        return replace(span, output=new) if span.output == old else span
+
+    return replace(head, levels=tuple(level.with_spans(moved) for level in head.levels))
+
+
+def _described(trace: DecodeTrace, described: HeadSettings, size: Size) -> Head:
+    try:
+        head = described.head(*size)
+        head.check_fits({name: trace.values[name].shape[1:] for name in trace.outputs if name in trace.values})
+        for name in tensors_of(head):
+            _check_raw_output(trace, name, least_rank=3)
+        _check_every_cell_is_read(trace, head)
+    except ValueError as error:
+        raise InputError(f"The recipe's head does not fit the model: {error}. Correct the recipe.") from None
+    return head
+
+
+def _check_every_cell_is_read(trace: DecodeTrace, head: Head) -> None:
+    """Raise ValueError for a stride that is too large, which would take a map's first cells for the whole picture."""
+    ends: Counter[str] = Counter()
+    for level in head.levels:
+        ends[level.box.output] = max(ends[level.box.output], level.box.cell + level.cells)
+    for level in head.levels:
+        _, cells = level.box.table_shape(trace.values[level.box.output].shape[1:])
+        if (read := ends[level.box.output]) != cells:
+            raise ValueError(f"its levels cover {read} of the {cells} cells in {level.box.output!r}")
+
+
+def _check_raw_output(trace: DecodeTrace, name: str, least_rank: int) -> None:
+    value = trace.values.get(name)
+    if value is None or value.dtype != np.float32 or value.ndim < least_rank or len(value) != trace.batch:
+        raise ModelError(
+            f"The output {name!r} is not a float tensor with a batch axis. Export the model without post-processing."
+        )
+
+
+def _count_classes(decode: DecodeFunction, trace: DecodeTrace) -> int:
+    decoded = decode({name: trace.values[name][0] for name in trace.outputs})
+    shapes = [np.shape(array) for array in decoded] if isinstance(decoded, tuple | list) else []
+    if [len(shape) for shape in shapes] != [2, 2] or shapes[0] != (shapes[1][0], 4) or not shapes[1][1]:
+        raise InputError(
+            f"The decode function gave {shapes or type(decoded).__name__}."
+            " Return (N, 4) corners in network pixels and (N, classes) scores."
+        )
+    return shapes[1][1]
+
+
+def _unknown_head(trace: DecodeTrace, settings: RecipeSettings) -> ModelError:
+    def listed(texts: list[str]) -> str:
+        return ", ".join(texts[:_MOST_LISTED]) + (
+            f" and {len(texts) - _MOST_LISTED} more" * (len(texts) > _MOST_LISTED)
+        )
+
+    shapes = {name: list(value.shape) for name, value in trace.values.items()}
+    outputs = listed([f"{name!r} {shapes.get(name, '(a sequence)')}" for name in trace.outputs])
+    layers = listed([str(shapes[name]) for name in trace.layer_outputs]) or "nothing"
+    tasks = _likely_tasks([shapes.get(name, []) for name in trace.outputs])
+    anchors = "check that the recipe lists `anchors` for each map" if settings.anchors else "list their `anchors`"
+    return ModelError(
+        f"The model's head is not one that edgekit knows. Its outputs are {outputs}. Its last layers give {layers}."
+        f" If it detects upright boxes, describe the head in a TOML file and pass it with {option('recipe')} (for raw"
+        f" anchor-based maps, {anchors}), or pass decode= to edgekit.convert. docs/models.md shows both."
+        f" If it is no detector, declare what it is with {tasks}."
+    )
+
+
+def _likely_tasks(shapes: list[list[int]]) -> str:
+    enhance, segment, tensor = (option("task", task) for task in ("enhance", "segment", "tensor"))
+    if any(len(shape) == 4 and 3 in (shape[1], shape[3]) for shape in shapes):
+        return f"{enhance} (image to image) or {segment}"
+    return segment if any(len(shape) == 4 for shape in shapes) else tensor

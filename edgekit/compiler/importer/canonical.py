@@ -1,0 +1,113 @@
+"""Bringing a graph to what the compiler works on: sorted, FP32, opset 17 or later, with constants as initializers."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from edgekit import graphs
+from edgekit.errors import ModelError, option
+
+OPSET = 17
+
+_INTEGER_PREFIXES = ("ConvInteger", "MatMulInteger", "MatMulNBits", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+_NMS_PLUGINS = {"EfficientNMS_TRT", "EfficientNMS_ONNX_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "TRTBatchedNMS"}
+
+
+def tidy(model: ir.Model) -> ir.Model:
+    """Return a freshly parsed model in running order, without dead nodes or unused inputs."""
+    common.RemoveInitializersFromInputsPass()(model)
+    common.TopologicalSortPass()(model)
+    _lift_and_untype(model)
+    model = graphs.extract(model, model.graph.outputs)
+    graph = model.graph
+    graph.name, graph.doc_string = graph.name or "detector", None
+    for value in [value for value in graph.inputs if not (value.uses() or value.is_graph_output())]:
+        graph.inputs.remove(value)
+    return model
+
+
+def is_integer_operator(op_type: str) -> bool:
+    """Tell whether an operator computes on quantized integers, where TensorRT takes only Q/DQ pairs."""
+    return op_type.startswith(_INTEGER_PREFIXES)
+
+
+def refuse_integer_operators(model: ir.Model) -> None:
+    """Raise ModelError if the model was quantized with integer operators."""
+    if found := sorted(filter(is_integer_operator, {node.op_type for node in graphs.all_nodes(model)})):
+        raise ModelError(
+            f"The model is already quantized with {', '.join(found)}, which TensorRT cannot parse."
+            f" Convert the float model that it was made from, with {option('precision', 'int8')}."
+        )
+
+
+def cut_nms_plugin(model: ir.Model) -> tuple[ir.Model, float | None]:
+    """Return the graph up to the boxes and scores that a TensorRT NMS plugin takes, and that plugin's IoU threshold."""
+    plugin = next((node for node in model.graph if node.op_type in _NMS_PLUGINS), None)
+    if plugin is None:
+        return model, None
+    if len(plugin.inputs) != 2:
+        raise ModelError(f"The model's {plugin.op_type} node also decodes its boxes. Export the model without NMS.")
+    settings, model = graphs.attributes_of(plugin), graphs.extract(model, graphs.inputs_of(plugin))
+    outputs = model.graph.outputs
+    if settings.get("score_activation"):
+        outputs[1] = graphs.add_node(model.graph, f"{outputs[1].name}.activated", "Sigmoid", [outputs[1]])
+    for value in outputs:
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+    return model, round(float(settings.get("iou_threshold", settings.get("iouThreshold", 0.5))), 4)
+
+
+def widen_to_fp32(model: ir.Model) -> None:
+    """Make every FP16 weight, cast and declared type FP32, in place."""
+    half, single = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name) if tensor.dtype == half else tensor
+
+    for node in graphs.all_nodes(model):
+        for name, value in graphs.attributes_of(node).items():
+            if isinstance(value, ir.Tensor):
+                node.attributes.add(ir.AttrTensor(name, widened(value)))
+            elif name in ("to", "dtype", "output_dtype") and value == half:
+                node.attributes.add(ir.AttrInt64(name, single))
+    for outermost in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (outermost, *outermost.subgraphs()):
+            for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
+                if value.const_value is not None:
+                    value.const_value = widened(value.const_value)
+                if value.type == ir.TensorType(half):
+                    value.type = ir.TensorType(single)
+
+
+def raise_opset(model: ir.Model) -> ir.Model:
+    """Return the model itself if its opset is `OPSET` or later, and otherwise a converted copy."""
+    if (opset := graphs.opset_of(model)) >= OPSET:
+        return model
+    if model.functions:
+        # ONNX's converter cannot raise a function's body, so all are inlined but those that stand for a plugin.
+        model = model.clone()
+        plugins = {node.op_identifier() for node in graphs.all_nodes(model) if "plugin_namespace" in node.attributes}
+        for function in model.functions.values():
+            function.opset_imports[""] = opset  # the inliner refuses another number, even where no operator differs
+        common.InlinePass(lambda function: function.identifier() not in plugins)(model)
+    raised = graphs.at_least_opset(model, OPSET)
+    _lift_and_untype(raised)
+    if opset < 11:
+        _keep_asymmetric_resizing(raised)
+    return raised
+
+
+def _keep_asymmetric_resizing(model: ir.Model) -> None:
+    """Restore how Resize sampled before opset 11. ONNX's converter leaves it the later default, half_pixel."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Resize":
+            mode = node.attributes.get_string("mode", "nearest").replace("bilinear", "linear")
+            settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            node.attributes.clear()
+            node.attributes.update({name: ir.AttrString(name, value) for name, value in settings.items()})
+
+
+def _lift_and_untype(model: ir.Model) -> None:
+    """Turn Constant nodes into initializers, and drop the declared types and shapes of inner values."""
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for value in (value for node in graphs.all_nodes(model) for value in node.outputs if not value.is_graph_output()):
+        value.type = value.shape = None

@@ -1,0 +1,184 @@
+"""What holds where the user gives nothing: what the model file states, and else the standard of the head's family."""
+
+import ast
+import json
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edgekit import graphs
+from edgekit.bundle import Head, Origin, Recipe
+from edgekit.bundle.recipe import Color
+from edgekit.compiler.importer import ImageInput, SourceModel
+from edgekit.compiler.importer.onnx_file import RECIPE_KEY, USUAL_SIZE_KEY
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size
+from edgekit.errors import InputError, ModelError, option
+from edgekit.media.coco_names import coco_names
+from edgekit.media.names import names_in
+
+USUAL_SIDE = 640
+
+UNIT = RecipeSettings(mean=(0.0,), std=(255.0,))
+PLAIN = RecipeSettings(mean=(0.0,), std=(1.0,))
+IMAGENET = RecipeSettings(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
+NORMALISATIONS = (
+    UNIT,
+    IMAGENET,
+    PLAIN,
+    RecipeSettings(mean=(127.5,), std=(127.5,)),
+    RecipeSettings(mean=(123.0, 117.0, 104.0), std=(1.0,)),
+)
+"""The normalisations that detectors are commonly trained with. Channels are in the order red, green, blue."""
+
+_PROVISIONAL = RecipeSettings("rgb", fit="letterbox", pad=114).over(UNIT)
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+# By operator: whether its constant operand is of a size that normalises pixels from 0 to 255.
+_SHOWS_PLAIN_PIXELS: dict[str, Callable[[NDArray[Any]], bool]] = {
+    "Div": lambda divisor: bool(((divisor > 30) & (divisor <= 256)).all()),
+    "Mul": lambda factor: bool(((factor < 1 / 30) & (factor >= 1 / 256)).all()),
+    "Sub": lambda mean: bool(((mean > 30) & (mean < 225)).all()),
+}
+
+
+def read_metadata(source: SourceModel) -> tuple[RecipeSettings, list[str]]:
+    """Return the settings that the model file states, and a note for each entry that could not be read."""
+    if source.metadata.get("task") == "classify":
+        raise ModelError(
+            f"{source.name} predicts classes without boxes, which only an Engine returns."
+            f" Convert it with {option('task', 'tensor')}."
+        )
+    settings, notes = _stated_by_the_graph(source), []
+    parsers: dict[str, Callable[[str], Any]] = {"names": _names, "imgsz": _size, RECIPE_KEY: _recipe}  # the last wins
+    if source.resizable and USUAL_SIZE_KEY in source.metadata:
+        parsers = {USUAL_SIZE_KEY: lambda text: {"size": json.loads(text)}} | parsers
+    for key, parse in parsers.items():
+        if key in source.metadata:
+            try:
+                settings = msgspec.convert(parse(source.metadata[key]), RecipeSettings).over(settings)
+            except _UNREADABLE as error:
+                notes.append(f"The model's metadata entry {key!r} is passed over, as it cannot be read: {error}.")
+    return settings, notes
+
+
+def ultralytics_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
+    """Return Ultralytics' recipe if the model has the two metadata entries that all of its exporters write."""
+    if not {"stride", "names"} <= source.metadata.keys():
+        return RecipeSettings()
+    return RecipeSettings("rgb", fit="stretch" if head and _has_queries(head) else "letterbox").over(UNIT)
+
+
+def standard_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
+    """Return what a head's family is trained with. Where its members differ, the setting is left open."""
+    if head is None:
+        return RecipeSettings(fit="letterbox")
+    if head.coding == "yolox":
+        return RecipeSettings("bgr", fit="letterbox-top-left").over(PLAIN)
+    if _has_queries(head):
+        takes_size = len(source.model.graph.inputs) > len(source.inputs)  # as RT-DETR and its successors are exported
+        normalisation = IMAGENET if head.background else UNIT if takes_size else RecipeSettings()
+        return RecipeSettings("rgb", fit="stretch").over(normalisation)
+    in_one_table = head.levels[0].box.output == head.levels[0].scores.output
+    if head.coding == "ltrb":
+        is_yolo = head.bins in (1, 16, 17) and head.cell_offset == 0.5
+    else:
+        is_yolo = head.coding == "yolov5" or in_one_table
+    return RecipeSettings("rgb", fit="letterbox").over(UNIT) if is_yolo else RecipeSettings(fit="stretch")
+
+
+def input_size(source: SourceModel, given: Size | None, read: Size | None) -> tuple[Size, Origin]:
+    """Return the input's size and its origin. An option or metadata that contradicts a fixed axis is refused."""
+    image, claimed = source.inputs[0], given or read
+    width, height = claimed or (USUAL_SIDE, USUAL_SIDE)
+    size = image.width or width, image.height or height
+    if claimed and claimed != size:
+        fixed = f"{size[0]}x{size[1]}"
+        whose, fix = (
+            ("The size is given as", f"Leave the size out, or export the model again at {width}x{height}.")
+            if given
+            else (
+                "The metadata says",
+                f"If {fixed} is right, pass {option('size', fixed)}; if not, export the model again.",
+            )
+        )
+        raise ModelError(f"{whose} {width}x{height}, but {source.name} takes only {fixed}. {fix}")
+    return size, "given" if given else "read" if read or (image.width and image.height) else "assumed"
+
+
+def class_names(
+    classes: int, names: tuple[str, ...] | None, origin: Origin | None
+) -> tuple[tuple[str, ...], list[str]]:
+    """Return a name for each class, and a note if they are assumed."""
+    if names and len(names) != classes:
+        whose = "The model's metadata has" if origin == "read" else "You gave"
+        raise ModelError(
+            f"{whose} {len(names)} class names, but the model's head has {classes} classes."
+            f" Pass one name for each class with {option('names')}, leaving out any background class."
+        )
+    if names:
+        return names, []
+    if coco := coco_names(classes):
+        return coco, [
+            f"The model names no classes. It has {classes}, so COCO's are assumed; {option('names')} sets others."
+        ]
+    numbered = tuple(f"class{number}" for number in range(classes))
+    return numbered, [f"The model names no classes; {option('names')} sets them."]
+
+
+def build_recipes(inputs: Sequence[ImageInput], settings: RecipeSettings, size: Size) -> tuple[Recipe, ...]:
+    """Build a recipe for each input. What the settings leave open gets a provisional value."""
+    recipes = []
+    for image, own in zip(inputs, chain([settings], settings.other_inputs or (), repeat(settings)), strict=False):
+        values = own.over(settings).over(_PROVISIONAL).known
+        if image.channels == 3 and values["color"] == "gray":
+            raise InputError("The colour is given as gray, but the model takes 3 channels. Use rgb or bgr.")
+        mean, std = (_for_channels(values[key], image.channels) for key in ("mean", "std"))
+        color: Color = values["color"] if image.channels == 3 else "gray"
+        width, height = image.width or size[0], image.height or size[1]
+        recipes.append(Recipe(image.name, width, height, values["fit"], values["pad"], color, mean, std, image.layout))
+    return tuple(recipes)
+
+
+def _for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    return values if len(values) == channels else (sum(values) / len(values),) * channels
+
+
+def _has_queries(head: Head) -> bool:
+    return head.iou is None and head.coding in ("xyxy", "cxcywh")
+
+
+def _recipe(text: str) -> dict[str, Any]:
+    """Parse a JSON object of a recipe's fields, or a list with one such object for each input."""
+    stated = json.loads(text)
+    first, *others = (_recipe_fields(dict(fields)) for fields in (stated if isinstance(stated, list) else [stated]))
+    return first | {"other_inputs": others or None}
+
+
+def _recipe_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    if "width" in fields and "height" in fields:
+        fields["size"] = fields["width"], fields["height"]
+    return {key: value for key, value in fields.items() if key in RecipeSettings.__struct_fields__}
+
+
+def _names(text: str) -> dict[str, Any]:
+    return {"names": names_in(ast.literal_eval(text))}
+
+
+def _size(text: str) -> dict[str, Any]:
+    return {"size": np.broadcast_to(ast.literal_eval(text), 2)[::-1].tolist()}
+
+
+def _stated_by_the_graph(source: SourceModel) -> RecipeSettings:
+    """Return plain pixels for a graph that takes bytes, or whose first step normalises values from 0 to 255."""
+    image = source.inputs[0]
+    pixels, plain = next(value for value in source.model.graph.inputs if value.name == image.name), image.takes_bytes
+    for node in source.model.graph:
+        if pixels in node.inputs and node.op_type in ("Cast", "Identity", "Transpose"):
+            pixels = node.outputs[0]
+        elif pixels in node.inputs and node.op_type in _SHOWS_PLAIN_PIXELS:
+            operands = [array for array in map(graphs.constant, node.inputs) if array is not None]
+            plain |= any(map(_SHOWS_PLAIN_PIXELS[node.op_type], operands))
+    return PLAIN if plain else RecipeSettings()
