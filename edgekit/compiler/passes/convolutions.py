@@ -245,9 +245,15 @@ def fold_normalisation(network: Network) -> Network:
     return replace(network, model=graphs.finish(model), spec=network.spec.with_recipes(recipes))
 
 
+def _only_reader(value: ir.Value) -> ir.Node | None:
+    readers = graphs.readers(value)
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
 def _absorb_arithmetic(image: ir.Value, recipe: Recipe) -> Recipe:
-    while len(readers := graphs.readers(image)) == 1 and readers[0].op_type in ("Add", "Sub", "Mul", "Div"):
-        node = readers[0]
+    while (node := _only_reader(image)) and graphs.is_op(node, "Add", "Sub", "Mul", "Div"):
+        if node.outputs[0].is_graph_output():
+            break
         index = int(node.inputs[0] is image)
         values = _per_channel(graphs.operand(node, index), recipe)
         scales = node.op_type in ("Mul", "Div")
@@ -273,9 +279,8 @@ def _per_channel(array: NDArray[Any] | None, recipe: Recipe) -> NDArray[np.float
 
 
 def _fold_into_conv(image: ir.Value, recipe: Recipe) -> Recipe:
-    readers = graphs.readers(image)
-    conv = Convolution.of(readers[0]) if len(readers) == 1 and recipe.layout == "nchw" else None
-    if not conv:
+    conv = Convolution.of(_only_reader(image))
+    if not conv or recipe.layout != "nchw":
         return recipe
     weights = conv.weights / np.reshape(recipe.std, (-1, 1, 1))
     with np.errstate(over="ignore"):

@@ -81,6 +81,12 @@ def test_normalisation_in_the_graph_and_in_the_recipe_ends_in_the_first_conv():
     assert rewritten.spec.recipes[0].mean == pytest.approx((127.5, 102, 76.5))
 
 
+def test_arithmetic_whose_result_is_an_output_stays_in_the_graph():
+    source = detector(stem="dim = Mul(image, half)\n x = Conv<strides=[8, 8]>(dim, stem)", half=0.5)
+    source.model.graph.outputs.append(source.model.graph[0].outputs[0])
+    assert fold_normalisation(source) is source
+
+
 def test_normalisation_is_not_folded_into_weights_that_half_could_not_hold():
     source = detector(stem="x = Conv<strides=[8, 8]>(image, faint)", faint=weights(8, 3, 8, 8) / 1000)
     assert fold_normalisation(source) is source
