@@ -45,13 +45,9 @@ def command(
             if finding.fix:
                 console.say(f"{'':<{width}}  Fix: {finding.fix}", "bold")
     if full:
-        _save(report, msgspec.json.format(msgspec.json.encode(content)))
+        try:
+            report.write_bytes(msgspec.json.format(msgspec.json.encode(content)))
+        except OSError as error:
+            raise BundleError(f"Cannot write {report}: {error.strerror}. Choose another --report.") from None
+        console.note(f"Wrote {report}. Attach it to a bug report.")
     raise typer.Exit(0 if healthy else 1)
-
-
-def _save(report: Path, content: bytes) -> None:
-    try:
-        report.write_bytes(content)
-    except OSError as error:
-        raise BundleError(f"Cannot write {report}: {error.strerror}. Choose another --report.") from None
-    console.note(f"Wrote {report}. Attach it to a bug report.")

@@ -1,7 +1,7 @@
 """`edgekit verify`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,31 +22,26 @@ def command(
     from edgekit.runtime.loading import verify
     from edgekit.runtime.verification import failure_advice
 
+    # The JSON report has the same keys whatever goes wrong.
+    report: dict[str, object] = {"verdict": "FAIL", "passed": False, "graph": None, "precision": None, "device": None}
+    report |= dict.fromkeys(("checks", "not_checked", "fallback", "warnings"), ())
     try:
         loaded, verdict = verify(bundle, device, allow_fallback)
     except EdgekitError as error:
         if as_json:
             check = {"name": "loading", "passed": False, "text": console.plain(error)}
-            console.print_json(_report("FAIL", checks=[check]))
+            console.print_json(report | {"checks": [check]})
         raise EdgekitError(f"FAIL: {error}") from None
     graph = loaded.graph
     if as_json:
-        console.print_json(
-            _report(
-                "PASS" if verdict.passed else "FAIL",
-                graph=graph.file,
-                precision=graph.precision,
-                device=loaded.device,
-                checks=[{"name": check.name, "passed": check.passed, "text": check.text} for check in verdict.checks],
-                not_checked=verdict.not_checked,
-                fallback=loaded.fallback,
-                warnings=loaded.warnings,
-            )
-        )
+        checks = [{"name": check.name, "passed": check.passed, "text": check.text} for check in verdict.checks]
+        report.update(verdict="PASS" if verdict.passed else "FAIL", passed=verdict.passed, checks=checks)
+        report.update(graph=graph.file, precision=graph.precision, device=loaded.device)
+        report.update(not_checked=verdict.not_checked, fallback=loaded.fallback, warnings=loaded.warnings)
+        console.print_json(report)
     else:
-        console.say(
-            f"{verdict.headline} ({graph.precision.upper()}, {loaded.device})", None if verdict.passed else "red"
-        )
+        style = None if verdict.passed else "red"
+        console.say(f"{verdict.headline} ({graph.precision.upper()}, {loaded.device})", style)
         for what in verdict.not_checked:
             console.say(f"Not checked: {what}.", "yellow")
         if loaded.device == "cpu":
@@ -57,10 +52,3 @@ def command(
     elif failed:
         console.note(failure_advice())
     raise typer.Exit(0 if verdict.passed else 1)
-
-
-def _report(verdict: str, **known: Any) -> dict[str, Any]:
-    """Return the JSON report, which has the same keys whatever went wrong."""
-    absent = dict.fromkeys(("graph", "precision", "device"))
-    lists: dict[str, Any] = dict.fromkeys(("checks", "not_checked", "fallback", "warnings"), ())
-    return {"verdict": verdict, "passed": verdict == "PASS"} | absent | lists | known

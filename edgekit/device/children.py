@@ -64,8 +64,3 @@ def describe_failure(child: subprocess.CompletedProcess[str]) -> str:
     """Say why a child of `run_python` failed: its exception, or else how it ended."""
     last_line = child.stderr.strip().rpartition("\n")[2]
     return last_line if child.returncode > 0 and last_line else f"it {describe_exit(child.returncode)}"
-
-
-def child_environment() -> dict[str, str]:
-    """TRANSITIONAL: use `start_python` or `run_python`."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}

@@ -172,11 +172,9 @@ def _check_loads(
     facts: Facts, topic: str, name: str, fix: str, status: Literal["advice", "problem"] = "problem"
 ) -> Finding:
     library = facts.libraries[name]
-    return (
-        Finding(topic, f"does not load: {library.error}", status, fix)
-        if library.error
-        else Finding(topic, library.version)
-    )
+    if library.error:
+        return Finding(topic, f"does not load: {library.error}", status, fix)
+    return Finding(topic, library.version)
 
 
 def _on_jetpack_6(facts: Facts) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from edgekit import sample
-from edgekit.backends.tensorrt.tensorrt_backend import TensorRTBackend
 from edgekit.bundle import Bundle, DetectionOutput, Manifest, ModelSpec, Recipe, publishing, sha256, write_bundle
 from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.network import Network
@@ -51,20 +50,18 @@ def run_full_check(with_plugins: bool, progress: Progress) -> Iterator[Finding]:
 
 
 def _check_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str]:
-    converted = convert(
-        sample.MODEL, folder / precision, ConvertOptions(precision, frames, build=find_gpu() is not None)
-    )
+    options = ConvertOptions(precision, frames, build=find_gpu() is not None)
+    converted = convert(sample.MODEL, folder / precision, options)
     loaded, verdict = verify(converted.bundle)
     text = " ".join(converted.engine_lines) or f"{verdict} (on the CPU)"
     return verdict.passed, " ".join([*loaded.fallback, text])
 
 
 def _check_plugin(folder: Path, layer: str) -> tuple[bool, str]:
-    """Build one layer's engine. Its record lists a plugin layer only if that passed the self-test and was used."""
+    """Build one layer's engine. The variant with the plugin is kept only if it is right and the plugin is used."""
     bundle = plugin_bundle(layer, folder / layer)
-    lines, record = build_engine(bundle), TensorRTBackend(find_gpu()).find_engine(bundle).record
-    verify(bundle)  # which raises if a runner cannot load the engine
-    return bool(record.plugin_layers), " ".join([*record.fallback, *lines])
+    lines, (loaded, _) = build_engine(bundle), verify(bundle)
+    return bool(loaded.graph.plugins), " ".join([*loaded.fallback, *lines])
 
 
 def plugin_bundle(name: str, output: Path) -> Bundle:

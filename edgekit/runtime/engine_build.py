@@ -43,9 +43,8 @@ def build_if_possible(bundle: Bundle, progress: Progress = silent, dla: int | No
 
 def refuse_fallback(bundle: Bundle, dla: int | None = None) -> None:
     """Raise EngineError if this machine has an engine and it is a fallback. Commands that build end with this."""
-    has_engines = any(any(folder.glob("*.engine")) for folder in engine_cache.folders(bundle))
-    if has_engines and (gpu := find_gpu()) and (notice := TensorRTBackend(gpu, dla).fallback_notice(bundle)):
-        raise EngineError(f"{notice} With --allow-fallback, that command accepts a fallback.")
+    if any(any(folder.glob("*.engine")) for folder in engine_cache.folders(bundle)) and (gpu := find_gpu()):
+        TensorRTBackend(gpu, dla).refuse_fallback(bundle)
 
 
 def verify_engine(bundle: Bundle, graph: GraphVariant, loader: GpuLoader) -> VerificationRun:

@@ -69,16 +69,15 @@ def _load_graph(bundle: Bundle, backend: Backend, build: bool) -> LoadedGraph:
 
 
 def verify(
-    source: str | os.PathLike[str] | Bundle, device: str | Backend = "auto", allow_fallback: bool = False
+    source: str | os.PathLike[str] | Bundle, device: str = "auto", allow_fallback: bool = False
 ) -> tuple[Loaded[Any], Comparison]:
     """Check every file, and self-test what a runner would load. Return that, closed, and the verdict."""
 
     def verify_version(bundle: Bundle) -> tuple[Loaded[Any], Comparison]:
         bundle.check_files()
-        backend = device if isinstance(device, Backend) else default_backend(device)
-        loaded = load(bundle, backend, task_for(bundle.manifest.spec), CallOptions(), build=False)
+        loaded = load(bundle, default_backend(device), task_for(bundle.manifest.spec), CallOptions(), build=False)
         try:
-            verdict = _verdict(bundle, loaded)
+            verdict = run_self_test(read_self_test(bundle), loaded.graph, loaded.pipeline)
         finally:
             loaded.pipeline.close()
         if loaded.fallback and not allow_fallback:
@@ -91,8 +90,4 @@ def verify(
 
 def self_test(bundle: Bundle, loaded: Loaded[Any]) -> None:
     """Raise VerificationError unless what is loaded passes the bundle's self-test."""
-    require_pass(_verdict(bundle, loaded))
-
-
-def _verdict(bundle: Bundle, loaded: Loaded[Any]) -> Comparison:
-    return run_self_test(read_self_test(bundle), loaded.graph, loaded.pipeline)
+    require_pass(run_self_test(read_self_test(bundle), loaded.graph, loaded.pipeline))

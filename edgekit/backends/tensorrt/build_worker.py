@@ -1,6 +1,8 @@
 """Building and verifying one engine in child processes, since TensorRT can crash on the way.
 
-The parent pickles a job into a private folder. The child runs it there, and writes one WorkerMessage a line, as JSON.
+There are two stages, each in a fresh child, so that the plan is loaded as an application will load it. The parent
+pickles a stage's function and the engine's record into a private folder. The child calls the function there, and
+answers in lines of JSON: its progress, and then the completed record or an error message.
 """
 
 import logging
@@ -10,13 +12,15 @@ import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
-from edgekit.backends.backend import EngineVerifier, GpuLoader, VerificationRun
+from edgekit.backends.backend import EngineVerifier, GpuLoader
 from edgekit.backends.cuda.gpu import Gpu
 from edgekit.backends.plugins import BUILT_IN, builtin_library
 from edgekit.backends.tensorrt.builder import Plugins, build_plan
@@ -39,89 +43,16 @@ _SMALL_WORKSPACE = (
     " Build it again when more memory is free."
 )
 
-
-@dataclass(frozen=True)
-class WorkerResult:
-    """What a job found out. The fields are those of an EngineRecord."""
-
-    verification: VerificationRun | None = None
-    gpu_layers: tuple[str, ...] = ()
-    plugin_layers: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class WorkerMessage:
-    """One line from the child, with one field set."""
-
-    progress: tuple[str, int, int] | None = None
-    result: WorkerResult | None = None
-    error: str | None = None
-
-
-@dataclass(frozen=True)
-class BuildJob:
-    """The first child's job."""
-
-    stage: ClassVar = "build"
-    graph: GraphVariant
-    dla: int | None
-    small_workspace: bool
-
-    def run(self, bundle: Bundle, progress: Progress) -> WorkerResult:
-        """Build the graph variant, and leave its plan in the working folder."""
-        graph = self.graph
-        ranges = msgspec.json.decode(bundle.read(graph.ranges)) if graph.ranges else None
-        dla = None if self.dla is None else Dla(self.dla, ranges)
-        plugins = Plugins([_plugin_library(bundle, name) for name in graph.plugins]) if graph.plugins else None
-        weak_types = {graph.precision} if graph.weakly_typed or dla else set()
-        if weak_types and not graph.needs_fp32:
-            weak_types.add("fp16")
-        plan = build_plan(
-            bundle.read(graph.file),
-            bundle.manifest.spec.batch,
-            weak_types=sorted(weak_types),
-            fp32_tensors=graph.fp32_tensors,
-            dla=dla,
-            plugins=plugins,
-            small_workspace=self.small_workspace,
-            timing_cache=cache_folder() / "timing" / f"{current_target(find_gpu()).slug}.cache",
-            progress=progress,
-        )
-        Path(_PLAN_FILE).write_bytes(plan)
-        return WorkerResult(None, tuple(dla.gpu_layers if dla else ()), tuple(plugins.layers if plugins else ()))
-
-
-@dataclass(frozen=True)
-class VerifyJob:
-    """The second child's job. A fresh process loads the plan as an application will, with nothing left of the build."""
-
-    stage: ClassVar = "verify"
-    graph: GraphVariant
-    dla: int | None
-    plugin_layers: tuple[str, ...]
-    verifier: EngineVerifier
-
-    def run(self, bundle: Bundle, progress: Progress) -> WorkerResult:
-        """Check that the plan in the working folder holds the plugin layers, and pass it to the verifier."""
-        gpu, plan = Gpu(), Path(_PLAN_FILE).read_bytes()
-
-        def load_executor() -> TensorRTExecutor:
-            executor = TensorRTExecutor(gpu, plan, bool(self.graph.plugins), self.dla)
-            if self.plugin_layers and (missing := executor.missing_layers(self.plugin_layers)):
-                raise EngineError(f"the engine inspector does not list the plugin layer {', '.join(missing)}")
-            return executor
-
-        verification = self.verifier(bundle, self.graph, GpuLoader(gpu, load_executor))
-        return WorkerResult(verification, plugin_layers=self.plugin_layers)
+StageFunction = Callable[[Bundle, EngineRecord, Progress], EngineRecord]
+WorkerMessage = tuple[str, int, int] | EngineRecord | str
 
 
 class WorkerError(EngineError):
     """A child failed. The message begins with the graph variant's file name."""
 
-    def __init__(self, job: BuildJob | VerifyJob, cause: str, log_file: str) -> None:
-        super().__init__(f"{job.graph.file} failed to {job.stage}: {cause.rstrip('.')}. The log is {log_file}.")
-        self.stage, self.out_of_memory = job.stage, bool(_OUT_OF_MEMORY.search(cause))
+    def __init__(self, graph: GraphVariant, stage: str, cause: str, log_file: str) -> None:
+        super().__init__(f"{graph.file} failed to {stage}: {cause.rstrip('.')}. The log is {log_file}.")
+        self.stage, self.out_of_memory = stage, bool(_OUT_OF_MEMORY.search(cause))
 
 
 def build_variant(
@@ -137,59 +68,50 @@ def build_variant(
     Running out of memory says nothing about the graph, so it leads to a second attempt in a smaller workspace.
     """
     graph_sha256 = sha256(bundle.read(graph.file))  # read here, so that a damaged bundle raises and does not fall back
-    with tempfile.TemporaryDirectory(prefix="edgekit-") as name:
-        folder = Path(name)
+    record = EngineRecord(target, graph, graph_sha256, "", None, warnings=(_SMALL_WORKSPACE,) * small_workspace)
+    with tempfile.TemporaryDirectory(prefix="edgekit-") as folder:
         try:
-            built = verified = _run_in_child(BuildJob(graph, target.dla, small_workspace), bundle, folder, progress)
+            record = _run_in_child("build", partial(_build, small_workspace), bundle, record, folder, progress)
             if target.gpu:
-                job = VerifyJob(graph, target.dla, built.plugin_layers, verifier)
-                verified = _run_in_child(job, bundle, folder, progress)
+                record = _run_in_child("verify", partial(_verify, verifier), bundle, record, folder, progress)
+            return Path(folder, _PLAN_FILE).read_bytes(), record
         except WorkerError as error:
             if small_workspace or not error.out_of_memory:
                 raise
-            log.warning("%s ran out of memory, so it is built once more in a smaller workspace.", graph.file)
-            return build_variant(bundle, graph, target, verifier, progress, small_workspace=True)
-        plan = (folder / _PLAN_FILE).read_bytes()
-    warnings = dict.fromkeys([*[_SMALL_WORKSPACE] * small_workspace, *built.warnings, *verified.warnings])
-    return plan, EngineRecord(
-        target,
-        graph,
-        graph_sha256,
-        sha256(plan),
-        verified.verification,
-        built.gpu_layers,
-        warnings=tuple(warnings),
-        plugin_layers=verified.plugin_layers,
-    )
+    log.warning("%s ran out of memory, so it is built once more in a smaller workspace.", graph.file)
+    return build_variant(bundle, graph, target, verifier, progress, small_workspace=True)
 
 
-def _run_in_child(job: BuildJob | VerifyJob, bundle: Bundle, folder: Path, progress: Progress) -> WorkerResult:
-    """Run a job, and keep TensorRT's whole log if it fails."""
+def _run_in_child(
+    stage: str, function: StageFunction, bundle: Bundle, record: EngineRecord, folder: str, progress: Progress
+) -> EngineRecord:
+    """Run one stage, and keep TensorRT's whole log if it fails."""
     bundle.check_not_replaced()  # before and after, since the child opens the bundle by its path
-    (folder / _JOB_FILE).write_bytes(pickle.dumps((job, bundle.path)))
-    message, code = WorkerMessage(), f"from {__name__} import main; main()"
+    Path(folder, _JOB_FILE).write_bytes(pickle.dumps((function, bundle.path, record)))
+    message, code = None, f"from {__name__} import main; main()"
     with tempfile.TemporaryFile() as child_log:
         with start_python(code, stdout=subprocess.PIPE, stderr=child_log, cwd=folder) as child:
             try:
                 for line in child.stdout or ():
-                    if line.startswith(b"{") and line.endswith(b"\n"):  # a kill can cut the last one short
+                    with suppress(msgspec.DecodeError):  # an import may print, and a kill can cut the last line short
                         message = msgspec.json.decode(line, type=WorkerMessage)
-                        if message.progress:
-                            progress(*message.progress)
+                        if isinstance(message, tuple):
+                            progress(*message)
             except BaseException:
                 child.kill()
                 raise
         bundle.check_not_replaced()
-        if message.result:
-            return message.result
+        if isinstance(message, EngineRecord):
+            return message
         child_log.seek(0)
-        with tempfile.NamedTemporaryFile(prefix=f"edgekit-{job.stage}-", suffix=".log", delete=False) as kept:
+        with tempfile.NamedTemporaryFile(prefix=f"edgekit-{stage}-", suffix=".log", delete=False) as kept:
             shutil.copyfileobj(child_log, kept)
-    raise WorkerError(job, message.error or f"the process {describe_exit(child.returncode)}", kept.name)
+    cause = message if isinstance(message, str) else f"the process {describe_exit(child.returncode)}"
+    raise WorkerError(record.graph, stage, cause, kept.name)
 
 
 def main() -> None:
-    """Run the job in the working folder. This is the child's entry point."""
+    """Run the stage that the parent left in the working folder. This is the child's entry point."""
     pipe = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever native code prints belongs in the log
     logging.basicConfig(level=logging.DEBUG, format="%(message)s")
@@ -201,13 +123,51 @@ def main() -> None:
             os._exit(1)
 
     try:
-        job, path = pickle.loads(Path(_JOB_FILE).read_bytes())
-        result = job.run(Bundle.open(path), lambda stage, done, total: send(WorkerMessage((stage, done, total))))
-        send(WorkerMessage(result=replace(result, warnings=tuple(load_tensorrt().warnings))))
+        function, path, record = pickle.loads(Path(_JOB_FILE).read_bytes())
+        record = function(Bundle.open(path), record, lambda stage, done, total: send((stage, done, total)))
+        send(replace(record, warnings=tuple(dict.fromkeys([*record.warnings, *load_tensorrt().warnings]))))
     except (EdgekitError, OSError) as error:
-        send(WorkerMessage(error=str(error)))
+        send(str(error))
     except MemoryError:
-        send(WorkerMessage(error="the process ran out of memory"))
+        send("the process ran out of memory")
+
+
+def _build(small_workspace: bool, bundle: Bundle, record: EngineRecord, progress: Progress) -> EngineRecord:
+    """Build the record's graph variant, and leave its plan in the working folder."""
+    graph, core = record.graph, record.target.dla
+    ranges = msgspec.json.decode(bundle.read(graph.ranges)) if graph.ranges else None
+    dla = None if core is None else Dla(core, ranges)
+    plugins = Plugins([_plugin_library(bundle, name) for name in graph.plugins]) if graph.plugins else None
+    weak_types = {graph.precision} if graph.weakly_typed or dla else set()
+    if weak_types and not graph.needs_fp32:
+        weak_types.add("fp16")
+    plan = build_plan(
+        bundle.read(graph.file),
+        bundle.manifest.spec.batch,
+        weak_types=sorted(weak_types),
+        fp32_tensors=graph.fp32_tensors,
+        dla=dla,
+        plugins=plugins,
+        small_workspace=small_workspace,
+        timing_cache=cache_folder() / "timing" / f"{current_target(find_gpu()).slug}.cache",
+        progress=progress,
+    )
+    Path(_PLAN_FILE).write_bytes(plan)
+    gpu_layers, plugin_layers = tuple(dla.gpu_layers if dla else ()), tuple(plugins.layers if plugins else ())
+    return replace(record, plan_sha256=sha256(plan), gpu_layers=gpu_layers, plugin_layers=plugin_layers)
+
+
+def _verify(verifier: EngineVerifier, bundle: Bundle, record: EngineRecord, progress: Progress) -> EngineRecord:
+    """Check that the plan in the working folder holds the record's plugin layers, and pass it to the verifier."""
+    gpu, plan = Gpu(), Path(_PLAN_FILE).read_bytes()
+
+    def load_executor() -> TensorRTExecutor:
+        executor = TensorRTExecutor(gpu, plan, bool(record.graph.plugins), record.target.dla)
+        if record.plugin_layers and (missing := executor.missing_layers(record.plugin_layers)):
+            raise EngineError(f"the engine inspector does not list the plugin layer {', '.join(missing)}")
+        return executor
+
+    return replace(record, verification=verifier(bundle, record.graph, GpuLoader(gpu, load_executor)))
 
 
 def _plugin_library(bundle: Bundle, name: str) -> Path:

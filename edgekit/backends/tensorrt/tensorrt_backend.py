@@ -101,11 +101,12 @@ class TensorRTBackend(Backend):
             )
         return usable
 
-    def fallback_notice(self, bundle: Bundle) -> str | None:
-        """Return a message if this machine has a saved engine and it is a fallback."""
-        record = self._saved_record(bundle)
-        is_fallback = record and self._update_fallback(bundle, record).fallback
-        return self._describe_fallback(bundle, record) if record and is_fallback else None
+    def refuse_fallback(self, bundle: Bundle) -> None:
+        """Raise EngineError if this machine has a saved engine and it is a fallback."""
+        found = engine_cache.find(bundle, EngineTarget(self._gpu, load_tensorrt().name, self._dla))
+        if isinstance(found, CachedEngine) and self._update_fallback(bundle, found.record).fallback:
+            notice = self._describe_fallback(bundle, found.record)
+            raise EngineError(f"{notice} With --allow-fallback, that command accepts a fallback.")
 
     @functools.cached_property
     def _target(self) -> EngineTarget:
