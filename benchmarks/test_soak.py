@@ -4,7 +4,7 @@ import itertools
 
 import edgekit
 from benchmarks.harness import Row
-from edgekit.benchmark.bench_report import resident_megabytes
+from edgekit.benchmark.latency import resident_megabytes
 from tests.support.toys import picture, toy_bundle
 
 

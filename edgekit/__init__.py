@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from edgekit.tasks.dense.maps import Maps
     from edgekit.tasks.detection.detections import Detections
     from edgekit.tasks.detection.drawing import draw
-    from edgekit.video.events import Event, Health
+    from edgekit.video.watching import Event, Health
 
 __all__ = [
     "Detections",
@@ -36,8 +36,8 @@ _HOMES = {
     "Detector": "api.runners",
     "Engine": "api.runners",
     "Enhancer": "api.runners",
-    "Event": "video.events",
-    "Health": "video.events",
+    "Event": "video.watching",
+    "Health": "video.watching",
     "Maps": "tasks.dense.maps",
     "Segmenter": "api.runners",
     "Tiling": "runtime.tiling",

@@ -7,7 +7,7 @@ import pytest
 
 from edgekit.compiler.importer.checkpoints import DETECTOR, export_checkpoint
 from edgekit.errors import EdgekitError, needing_extras
-from edgekit.scene.arguments import extra
+from edgekit.scene import Tracker
 from tests.support.cli import run_cli
 from tests.support.toys import toy_bundle
 
@@ -36,7 +36,7 @@ def export_a_checkpoint():
 
 
 @pytest.mark.parametrize(("code", "cause"), FAULTS.items())
-@pytest.mark.parametrize(("package", "use"), [("torch", export_a_checkpoint), ("norfair", lambda: extra("norfair"))])
+@pytest.mark.parametrize(("package", "use"), [("torch", export_a_checkpoint), ("norfair", Tracker)])
 def test_a_package_that_does_not_load_shows_why(install, package, use, code, cause):
     install(package, code)
     with pytest.raises(EdgekitError, match=f"{package} is installed but does not load") as raised:

@@ -24,9 +24,8 @@ from edgekit.tasks.tensor_task import Arrays, TensorTask
 
 if TYPE_CHECKING:
     from edgekit.runtime.tiling import Tile
-    from edgekit.video.events import Health
     from edgekit.video.sources import Sources
-    from edgekit.video.watching import Feeds, Watch
+    from edgekit.video.watching import Feeds, Health, Watch
 
 
 class _ConvertingRunner(Runner[Result]):

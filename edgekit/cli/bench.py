@@ -1,9 +1,7 @@
 """`edgekit bench`"""
 
 import math
-from contextlib import closing
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,11 +12,8 @@ from edgekit.cli.parameters import Conf, Device, Model
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
-    from edgekit.benchmark.bench_report import Report
-    from edgekit.bundle import Scaling
-
-_FRAMES = 8
-_FULL_HD = (1920, 1080)
+    from edgekit.benchmark.latency import BenchReport
+    from edgekit.runtime.runner import FrameRunner
 
 
 def command(
@@ -42,8 +37,7 @@ def command(
 ) -> None:
     """Time a model from frame to result, in a tight loop and at a camera's pace."""
     from edgekit.arguments import parse_size
-    from edgekit.benchmark.bench_report import Report, conditions, resident_megabytes
-    from edgekit.benchmark.latency import measure
+    from edgekit.benchmark.latency import BenchReport, load_frames, measure
     from edgekit.media.limits import MAX_PIXELS
 
     if not (fps == 0 or 0.01 <= fps <= 10_000) or not 0 < seconds < math.inf:
@@ -53,64 +47,33 @@ def command(
     size = parse_size("frame", frame)
     if size and math.prod(size) > MAX_PIXELS:
         raise InputError(f"--frame {frame} has more than the limit of {MAX_PIXELS:,} pixels. Pass a smaller size.")
-    earlier = Report.read(compare) if compare else None
-    with _open(model, conf, device) as detector, console.progress_bar() as progress:
-        spec = detector.bundle.manifest.spec
-        frames = _read(source, size, spec.scaling) if source else _generate(size or spec.frame or _FULL_HD)
-        inputs = [recipe.input for recipe in spec.recipes]
-        samples = frames if len(inputs) == 1 else [dict.fromkeys(inputs, one) for one in frames]
-        report = Report(
-            **vars(measure(detector, samples, runs, fps, seconds, progress, deadline)),
-            model=model,
-            device=detector.device,
-            precision=detector.precision,
-            frame=", ".join(dict.fromkeys(f"{one.shape[1]}x{one.shape[0]}" for one in frames)),
-            source=source or "generated frames",
-            conf=conf,
-            memory_mb=resident_megabytes(),
-            machine=conditions(detector.device),
-        )
+    earlier = BenchReport.read(compare) if compare else None
+    with _open_runner(model, conf, device) as runner, console.progress_bar() as progress:
+        frames = load_frames(runner.bundle.manifest.spec, source, size, console.note)
+        settings = {"model": model, "source": source or "generated frames", "conf": conf}
+        report = measure(runner, frames, runs, fps, seconds, progress, deadline, **settings)
     if as_json:
         console.print_json(asdict(report))
     else:
         _print(report, earlier)
 
 
-def _open(model: str, conf: float, device: str) -> Any:
-    from edgekit import Detector, Enhancer, Segmenter
+def _open_runner(model: str, conf: float, device: str) -> "FrameRunner[Any]":
+    from edgekit.api import runners
     from edgekit.runtime.loading import open_bundle
+    from edgekit.runtime.runner import FrameRunner
+    from edgekit.tasks.registry import task_for
 
-    task = open_bundle(model).manifest.spec.task if Path(model).is_dir() else "detect"
-    if task == "tensor":
+    if not Path(model).is_dir():  # a model file is converted as a detector
+        return runners.Detector(model, conf, device=device)
+    spec = open_bundle(model).manifest.spec
+    if not issubclass(runner_type := getattr(runners, task_for(spec).runner), FrameRunner):
         raise InputError(f"{model} takes tensors, and bench times frames. On a GPU, `edgekit build` times its network.")
-    if task == "detect":
-        return Detector(model, conf, device=device)
-    return (Segmenter if task == "segment" else Enhancer)(model, device)
+    options: dict[str, Any] = {"conf": conf} if spec.head else {}
+    return runner_type(model, device=device, **options)
 
 
-def _read(source: str, size: tuple[int, int] | None, scaling: "Scaling | None") -> list[Any]:
-    import cv2
-
-    from edgekit.media.cameras import refuse_camera
-    from edgekit.video.sources import find_sources, read_frames
-
-    refuse_camera(source, "Record some of it, and pass that as --source.")
-    with closing(read_frames(find_sources([source]), console.note, scaling)) as read:
-        frames = [cv2.resize(one.pixels, size) if size else one.pixels for one in islice(read, _FRAMES)]
-    if not frames:
-        raise InputError(f"{source} gave no frame. Choose another --source.")
-    return frames
-
-
-def _generate(size: tuple[int, int]) -> list[Any]:
-    import cv2
-
-    from edgekit.sample import scene
-
-    return [cv2.resize(scene(seed).image, size) for seed in range(_FRAMES // 2)]
-
-
-def _print(report: "Report", earlier: "Report | None") -> None:
+def _print(report: "BenchReport", earlier: "BenchReport | None") -> None:
     settings_before = earlier.settings() if earlier else {}
     for key, value in report.settings().items():
         before = settings_before.get(key, value)

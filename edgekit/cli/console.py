@@ -1,5 +1,6 @@
 """What every command prints with. Results go to standard output; progress and errors go to standard error."""
 
+import functools
 import json
 import logging
 import re
@@ -20,31 +21,32 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def plain(text: object) -> str:
-    """The text on one line, with its control characters spelled out, so that a terminal does not obey them.
+    """Return the text on one line, with control characters spelled out so that a terminal does not obey them.
 
-    A camera's address can turn up in any message, if it was typed where a path belongs, so passwords are hidden too.
+    Passwords are hidden too, since a camera's address typed where a path belongs can turn up in any message.
     """
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], hide_passwords(str(text)))
 
 
 def say(text: object, style: str | None = None) -> None:
-    """One line of the result. No name in it can start another."""
+    """Print one line of the result. A line break in a name cannot start another."""
     stdout.print(plain(text), style=style, soft_wrap=True)
 
 
 def note(text: object, style: str | None = None) -> None:
-    """A message that is not part of the result. Lines after its first are indented, so none passes for a result."""
+    """Print a message to standard error. Later lines are indented, so that none can be taken for a result."""
     stderr.print("\n  ".join(map(plain, str(text).split("\n"))), style=style, soft_wrap=True)
 
 
 def print_json(content: Any) -> None:
+    """Print one line of JSON."""
     print(json.dumps(content, allow_nan=False), flush=True)
 
 
 def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None, text_columns: int = 1
 ) -> None:
-    """The first `text_columns` are aligned left, and the others, which hold figures, right."""
+    """Print a table whose first `text_columns` are aligned left, and whose other columns are aligned right."""
     from rich import box
     from rich.table import Table
 
@@ -62,9 +64,10 @@ def print_table(
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """A bar that follows the current stage or, where standard error is not a terminal, one line a stage."""
+    """Show a bar that follows the current stage or, if standard error is not a terminal, one line for each stage."""
     if not stderr.is_terminal:
-        yield _stage_lines()
+        announce_once = functools.cache(note)
+        yield lambda stage, done, total: announce_once(f"{stage}...")
         return
     from rich import progress
 
@@ -81,16 +84,8 @@ def progress_bar() -> Iterator[Progress]:
 
 
 class LogHandler(logging.Handler):
+    """Prints the package's log records as notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a record, in yellow if it is a warning."""
         note(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
-
-
-def _stage_lines() -> Progress:
-    announced = set()
-
-    def announce(stage: str, done: int, total: int) -> None:
-        if stage not in announced:
-            announced.add(stage)
-            note(f"{stage}...")
-
-    return announce

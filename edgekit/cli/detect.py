@@ -1,8 +1,10 @@
 """`edgekit detect`"""
 
+import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +12,9 @@ from edgekit.cli import console
 from edgekit.cli.parameters import Conf, Device, Model
 from edgekit.errors import InputError
 from edgekit.progress import silent
+
+if TYPE_CHECKING:
+    from edgekit.video.detecting import DetectionJob, FrameResult
 
 _SOURCES = "Images, folders, videos, cameras (rtsp://HOST/PATH, usb://0, csi://0) and lists: FILE.txt, env:NAME."
 _TILE = "Also look at overlapping tiles of this size, for small objects. auto: the network's own size."
@@ -33,9 +38,9 @@ def command(
     """Find objects in images, folders, videos and cameras. Ctrl-C stops it, and keeps what was saved."""
     from edgekit import Detector, Tiling
     from edgekit.arguments import parse_classes
-    from edgekit.cli.detect_run import Run
     from edgekit.media.cameras import refuse_camera
-    from edgekit.video.saving import Saver
+    from edgekit.video.detecting import DetectionJob
+    from edgekit.video.saving import ResultSaver
     from edgekit.video.sources import find_sources
 
     refuse_camera(model, "Name the model first, then the sources.")
@@ -46,20 +51,57 @@ def command(
     with ExitStack() as stack:
         detector = stack.enter_context(Detector(model, conf, iou, max_det, device=device))
         wanted = None if classes is None else parse_classes(classes, detector.names)
-        saver = stack.enter_context(closing(Saver(save))) if save else None
+        saver = stack.enter_context(closing(ResultSaver(save))) if save else None
         # Where the results go to the terminal, they are the progress.
         with_bar = console.stderr.is_terminal and not console.stdout.is_terminal
         progress = stack.enter_context(console.progress_bar()) if with_bar else silent
-        run = Run(detector, {"classes": wanted, "tile": tiling}, saver, as_json, progress)
+        options, show = {"classes": wanted, "tile": tiling}, _print_json if as_json else _print_line
+        job = DetectionJob(detector, options, decoder, timeout, saver, progress, show, _print_failure)
+        start = time.perf_counter()
         try:
-            run.through(inputs, timeout=timeout, decoder=decoder)
+            job.run(inputs)
         except KeyboardInterrupt:
             if save or any(source.live for source in inputs):
-                run.summarise(save)
+                _print_summary(job, start, save)
             raise
-    run.summarise(save)
-    if run.failures and len(inputs) == 1:
+    _print_summary(job, start, save)
+    if job.failures and len(inputs) == 1:
         raise typer.Exit(1)
-    if run.failures:
+    if job.failures:
         undone = "read or saved" if save else "read"
-        raise InputError(f"{run.failures} of {len(inputs)} files could not be {undone}. Each is named above.")
+        raise InputError(f"{job.failures} of {len(inputs)} files could not be {undone}. Each is named above.")
+
+
+def _print_summary(job: "DetectionJob", start: float, folder: Path | None) -> None:
+    if job.frames:
+        pace = f"{job.frames} frame{'s' * (job.frames > 1)} in {time.perf_counter() - start:.2f} s"
+        losses, place = f", {job.dropped} dropped" if job.dropped else "", f", saved in {folder}" if folder else ""
+        console.note(f"{pace} on {job.detector.device}{losses}{place}")
+
+
+def _print_failure(reason: object) -> None:
+    console.note(console.plain(reason), "yellow")
+
+
+def _print_line(result: "FrameResult") -> None:
+    source, found, number, _ = result
+    place = source if number is None else f"{source} frame {number}"
+    objects = ", ".join(f"{count} {name}" for name, count in Counter(found.labels).most_common()) or "nothing"
+    console.say(f"{place}: {objects}" + (" (more were found: raise --max-det)" if found.truncated else ""))
+
+
+def _print_json(result: "FrameResult") -> None:
+    source, found, number, age = result
+    boxes, scores = found.xyxy.astype(float).round(3).tolist(), found.confidence.astype(float).round(6).tolist()
+    records: list[dict[str, object]] = [
+        {"xyxy": box, "confidence": confidence, "class_id": class_id, "name": found.names[class_id]}
+        for box, confidence, class_id in zip(boxes, scores, found.class_id.tolist(), strict=True)
+    ]
+    for row, record in enumerate(records):
+        for name in ("keypoints", "xyxyxyxy"):
+            if (column := getattr(found, name)) is not None:
+                record[name] = column[row].astype(float).round(3).tolist()
+        if found.compact_mask is not None:
+            record["mask"] = found.compact_mask.run_lengths(row)
+    extra = ({} if age is None else {"age": round(age, 3)}) | ({"truncated": True} if found.truncated else {})
+    console.print_json({"source": source, "frame": number or 0, "detections": records, **extra})

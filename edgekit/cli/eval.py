@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from edgekit.cli import console, eval_masks
+from edgekit.cli import console
 from edgekit.cli.parameters import Device
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
     from edgekit.cli.eval_runners import Ran
-    from edgekit.evaluation import Dataset, Scores
 
 _COLUMNS = {"map50_95": "mAP50-95", "map50": "mAP50", "map75": "mAP75"} | {
     band: band.capitalize() for band in ("small", "medium", "large")
@@ -38,26 +37,19 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a model, with scores from 0 to 1.")] = False,
 ) -> None:
     """Score models on labelled images, by the COCO protocol or, with --masks, by IoU, nIoU, Pd and Fa."""
+    if masks and (coco or yolo or names or per_class):
+        raise InputError("--masks are the labels, of one class. Leave out --coco, --yolo, --names and --per-class.")
+    if coco and (yolo or names):
+        raise InputError("A COCO file holds its own labels and class names. Leave out --yolo and --names, or --coco.")
     if masks:
-        if coco or yolo or names or per_class:
-            raise InputError("--masks are the labels, of one class. Leave out --coco, --yolo, --names and --per-class.")
-        eval_masks.run(models, images, masks, device, as_json)
+        _score_segmenters(models, images, masks, device, as_json)
         return
     import faster_coco_eval  # noqa: F401 (if it is missing, say so before the long part)
 
     from edgekit.cli.eval_runners import ScoredDetector
-    from edgekit.evaluation import (
-        COCO_OPTIONS,
-        detection_limit,
-        evaluate,
-        match_classes,
-        read_coco,
-        read_yolo,
-        scoring_options,
-    )
+    from edgekit.evaluation import COCO_OPTIONS, detection_limit, evaluate, match_classes, read_coco, read_yolo
+    from edgekit.evaluation.scoring import summarise
 
-    if coco and (yolo or names):
-        raise InputError("A COCO file holds its own labels and class names. Leave out --yolo and --names, or --coco.")
     dataset = read_coco(coco, images) if coco else read_yolo(images, yolo, names)
     options = (COCO_OPTIONS.conf, COCO_OPTIONS.iou, detection_limit(dataset), COCO_OPTIONS.multi_label)
     results = []
@@ -70,39 +62,29 @@ def command(
                 console.note(f"The oriented boxes of {model} are scored by their upright bounds.", "yellow")
             with console.progress_bar() as progress:
                 scores = evaluate(detector, dataset, classes, progress)
-            limit = min(detector.options.max_det, scoring_options(dataset, detector.names, classes).max_det)
-            shared = asdict(detector.ran) | {"max_det": limit, "images_cut": scores.images_cut}
-            results.append({"model": model} | _summary(scores, dataset, detector.names, shared))
+            shared = asdict(detector.ran) | {"max_det": scores.max_det, "images_cut": scores.images_cut}
+            results.append({"model": model} | summarise(scores, dataset, detector.names, **shared))
             if as_json:
                 console.print_json(results[-1] if per_class else _without_classes(results[-1]))
     if not as_json:
         _print_tables(results, [detector.ran for detector in detectors], per_class)
 
 
-def _summary(
-    scores: "Scores", dataset: "Dataset", model_names: tuple[str, ...], shared: dict[str, Any]
-) -> dict[str, Any]:
-    """`shared` is what the rows of boxes, masks and keypoints have in common."""
-    names = dataset.names or model_names
-    shapes = {name: _summary(part, dataset, model_names, shared) for name in _SHAPES if (part := getattr(scores, name))}
-    objects = sum(figures.objects for figures in scores.per_class.values())
-    labelled = sorted([*dataset.classes, *dataset.crowd_only_classes])
-    return (
-        {key: getattr(scores, key) for key in _COLUMNS}
-        | shared
-        | {
-            "images": len(dataset.images),
-            "images_left_out": dataset.images_left_out,
-            "objects": objects,
-            "labels_left_out": sum(len(image.labels.xyxy) for image in dataset.images) - objects,
-            "crowds": sum(int(image.labels.crowd.sum()) for image in dataset.images),
-            "classes": len(scores.per_class),
-            "classes_left_out": [names[i] for i in labelled if i not in scores.per_class],
-            "names_file": dataset.names_file and str(dataset.names_file),
-            "per_class": [{"id": i, "name": names[i], **asdict(figures)} for i, figures in scores.per_class.items()],
-        }
-        | shapes
-    )
+def _score_segmenters(models: list[str], images: Path, masks: Path, device: str, as_json: bool) -> None:
+    from edgekit.cli.eval_runners import ScoredSegmenter, print_scores
+    from edgekit.evaluation.targets import evaluate_targets, pair_masks
+
+    pairs, rows, runs = pair_masks(images, masks), [], []
+    for model in models:
+        with ScoredSegmenter(model, device) as segmenter, console.progress_bar() as progress:
+            scores = evaluate_targets(segmenter, pairs, progress)
+        if as_json:
+            console.print_json({"model": model} | asdict(segmenter.ran) | asdict(scores))
+        shares = map(_points, (scores.iou, scores.niou, scores.pd))
+        rows.append([model, *shares, f"{1e6 * scores.fa:.2f}", f"{scores.detected} of {scores.targets}"])
+        runs.append(segmenter.ran)
+    if not as_json:
+        print_scores(["Model", "IoU %", "nIoU %", "Pd %", "Fa 1e-6", "Targets"], rows, runs, f"On {len(pairs)} images")
 
 
 def _without_classes(result: dict[str, Any]) -> dict[str, Any]:

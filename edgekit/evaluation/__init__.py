@@ -1,16 +1,14 @@
 """Scoring detections against labels, or against other detections."""
 
-from edgekit.evaluation.classes import match_classes
-from edgekit.evaluation.coco import read_coco
-from edgekit.evaluation.labels import Dataset, LabelledImage, Labels
-from edgekit.evaluation.metrics import ClassScores, Scores, score
-from edgekit.evaluation.protocol import COCO_OPTIONS, detection_limit, scoring_options
-from edgekit.evaluation.run import evaluate, read_labelled_image, score_matched
-from edgekit.evaluation.yolo import read_yolo
+from edgekit.evaluation.class_matching import match_classes
+from edgekit.evaluation.coco_labels import read_coco
+from edgekit.evaluation.dataset import Dataset, LabelledImage, Labels, read_labelled_image
+from edgekit.evaluation.metrics import Scores, score
+from edgekit.evaluation.scoring import COCO_OPTIONS, detection_limit, evaluate, score_matched, scoring_options
+from edgekit.evaluation.yolo_labels import read_yolo
 
 __all__ = [
     "COCO_OPTIONS",
-    "ClassScores",
     "Dataset",
     "LabelledImage",
     "Labels",

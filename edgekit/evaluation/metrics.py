@@ -1,27 +1,31 @@
-"""Mean average precision of boxes, masks and keypoints, by the COCO protocol."""
+"""Mean average precision of boxes, masks and keypoints. Labels are checked here, as the COCO evaluator trusts them."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
-from edgekit.evaluation.labels import Labels
-from edgekit.evaluation.shapes import encoded, keypoint_labels, mask_labels
+from edgekit.evaluation.dataset import Labels
 from edgekit.tasks.detection.detections import Detections
 
 log = logging.getLogger("edgekit")
 
 _IOU_50, _IOU_75 = 0, 5
 _VISIBLE = 0.5
-_POSES_AN_IMAGE = 20  # COCO's limit, which holds unless an image has more
+_MAX_POSES = 20  # COCO's limit, which holds unless an image has more
+_Polygons = list[list[float]]
+_MAX_POLYGON_REACH = 2  # in image sizes, from the image's corner
 
 
 @dataclass(frozen=True)
 class ClassScores:
+    """One class's average precision, and its number of labelled objects."""
+
     map50_95: float
     map50: float
     objects: int
@@ -29,7 +33,7 @@ class ClassScores:
 
 @dataclass(frozen=True)
 class Scores:
-    """From 0 to 1. A size band is None, and a class is absent, where the labels have no such object."""
+    """COCO's mAP figures, from 0 to 1. A size is None, and a class is absent, if the labels have no such object."""
 
     map50_95: float
     map50: float
@@ -41,26 +45,27 @@ class Scores:
     # The figures above are the boxes'. These are None unless both the model and the labels have such a thing.
     masks: "Scores | None" = None
     keypoints: "Scores | None" = None
-    images_cut: int = 0  # in which a limit on detections may have cost true ones
+    max_det: int | None = None  # the limit on detections in one image, if the model was run by `evaluate`
+    images_cut: int = 0  # the images in which that limit may have cost true detections
 
 
 def answers(found: Labels | Detections) -> Labels:
-    """Detections as they are scored, in which form masks take little memory."""
+    """Convert detections to Labels, in which masks are compressed."""
     if isinstance(found, Labels):
         return found
     boxes = replace(Labels.of(found.xyxy, found.class_id), keypoints=found.keypoints, confidence=found.confidence)
     if (masks := found.compact_mask) is None:
         return boxes
     size = masks.width, masks.height
-    runs = np.fromiter((encoded(masks.run_lengths(row), *size) for row in range(len(masks))), object)
+    runs = np.fromiter((encode_mask(masks.run_lengths(row), *size) for row in range(len(masks))), object)
     return replace(boxes, masks=runs, frame_size=size)
 
 
 def score(truth: Sequence[Labels | Detections], found: Sequence[Labels | Detections]) -> Scores:
-    """Both have one entry an image, and the same class ids. Every box in `truth` counts, whatever its confidence."""
+    """Score each image's detections against its truth, in which every box counts, whatever its confidence."""
     labels, ours = [_as_truth(one) for one in truth], [answers(one) for one in found]
     scores = _score(labels, ours, "bbox")
-    for name, kind, prepare in (("masks", "segm", mask_labels), ("keypoints", "keypoints", keypoint_labels)):
+    for name, kind, prepare in (("masks", "segm", _mask_labels), ("keypoints", "keypoints", _keypoint_labels)):
         if all(getattr(one, name) is not None for one in ours):
             try:
                 prepared = prepare(labels, ours)
@@ -97,14 +102,14 @@ def _score(labels: Sequence[Labels], found: Sequence[Labels], kind: str) -> Scor
 
 
 def _precision(labels: Sequence[Labels], found: Sequence[Labels], classes: list[int], kind: str) -> NDArray[np.float64]:
-    """By IoU threshold, recall, class and size band (all, small, medium, large); -1 where there is no label."""
+    """Return the precision by IoU threshold, recall, class and size (all, small, medium, large); -1 with no label."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     true_boxes: list[dict[str, Any]] = []
     found_boxes: list[dict[str, Any]] = []
     for image, (truth, ours) in enumerate(zip(labels, found, strict=True)):
-        _append(true_boxes, image, truth, kind)
-        _append(found_boxes, image, ours, kind)
+        _append_annotations(true_boxes, image, truth, kind)
+        _append_annotations(found_boxes, image, ours, kind)
     images = [{"id": image, "width": one.frame_size[0], "height": one.frame_size[1]} for image, one in enumerate(found)]
     shared = {"images": images, "categories": [{"id": i} for i in classes]}
     evaluator = COCOeval_faster(
@@ -115,8 +120,8 @@ def _precision(labels: Sequence[Labels], found: Sequence[Labels], classes: list[
     settings = evaluator.params
     settings.maxDets = [max(1, *(len(one.xyxy) for one in found))]  # the detector has applied the limit
     if kind == "keypoints":
-        if all(one.counted(kind).sum() <= _POSES_AN_IMAGE for one in labels):
-            settings.maxDets = [_POSES_AN_IMAGE]
+        if all(one.counted(kind).sum() <= _MAX_POSES for one in labels):
+            settings.maxDets = [_MAX_POSES]
         settings.areaRng.insert(1, [0, settings.areaRng[1][0]])
         settings.areaRngLbl.insert(1, "small")
         if (points := len(true_boxes[0]["keypoints"]) // 3) != len(settings.kpt_oks_sigmas):
@@ -126,7 +131,7 @@ def _precision(labels: Sequence[Labels], found: Sequence[Labels], classes: list[
     return np.asarray(evaluator.eval["precision"])[..., -1]
 
 
-def _append(annotations: list[dict[str, Any]], image: int, boxes: Labels, kind: str) -> None:
+def _append_annotations(annotations: list[dict[str, Any]], image: int, boxes: Labels, kind: str) -> None:
     first, confidence = len(annotations), np.ones(len(boxes.xyxy)) if boxes.confidence is None else boxes.confidence
     xywh = np.concatenate([boxes.xyxy[:, :2], boxes.xyxy[:, 2:] - boxes.xyxy[:, :2]], axis=1)
     columns = (column.tolist() for column in (xywh, boxes.class_id, boxes.crowd.astype(int), boxes.area, confidence))
@@ -140,3 +145,89 @@ def _append(annotations: list[dict[str, Any]], image: int, boxes: Labels, kind: 
         elif kind == "keypoints" and boxes.keypoints is not None:
             points = boxes.keypoints[row]
             annotation |= {"keypoints": points.ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+
+
+class _RunLengths(msgspec.Struct):
+    size: tuple[int, int]
+    counts: list[Annotated[int, msgspec.Meta(ge=0)]] | str
+
+
+def encode_mask(segmentation: Any, width: int, height: int) -> dict[str, Any]:
+    """Compress polygons or run lengths into COCO's RLE."""
+    from faster_coco_eval.core import mask
+
+    return mask.segmToRle(segmentation, width, height)
+
+
+def _mask_labels(truth: Sequence[Labels], found: Sequence[Labels]) -> list[Labels]:
+    """Encode every mask of the labels, or raise ValueError. An object with no mask becomes a crowd region."""
+    labels, lacking = [], 0
+    for number, (ours, theirs) in enumerate(zip(truth, found, strict=True), 1):
+        masks, crowd, size = np.empty(len(ours.xyxy), object), ours.crowd.copy(), theirs.frame_size
+        for row, (left, top, right, bottom) in enumerate(ours.xyxy.clip(0, size * 2).tolist()):
+            try:
+                masks[row] = None if ours.masks is None else _parse_mask(ours.masks[row], *size)
+            except (ValueError, RuntimeError, msgspec.DecodeError) as error:
+                raise ValueError(f"a mask of image {number} is not usable: {error}") from None
+            if masks[row] is None:
+                masks[row] = encode_mask([[left, top, right, top, right, bottom, left, bottom]], *size)
+                crowd[row], lacking = True, lacking + 1
+        labels.append(replace(ours, masks=masks, crowd=crowd))
+    if all(one.crowd.all() for one in labels):
+        raise ValueError("the labels have none")
+    if lacking:
+        log.warning("%d labelled objects have no mask, and are left out of the masks' score.", lacking)
+    return labels
+
+
+def _keypoint_labels(truth: Sequence[Labels], found: Sequence[Labels]) -> list[Labels]:
+    """Give every object the model's number of keypoints, or raise ValueError. One with none will not count."""
+    count = next(one.keypoints.shape[1] for one in found if one.keypoints is not None)
+    labels = []
+    for ours in truth:
+        points = np.zeros((len(ours.xyxy), count, 3))
+        for row, given in enumerate(() if ours.keypoints is None else ours.keypoints):
+            try:
+                values = np.ravel(
+                    _parse_json(given, list[float] | None) or () if isinstance(given, msgspec.Raw) else given
+                )
+            except msgspec.DecodeError as error:
+                raise ValueError(f"an object's keypoints are not usable: {error}") from None
+            if values.size not in (0, 3 * count):
+                raise ValueError(f"the model has {count}, which take {3 * count} values, and a label has {values.size}")
+            points[row].flat = values
+        labels.append(replace(ours, keypoints=points))
+    if not any(one.counted("keypoints").any() for one in labels):
+        raise ValueError("the labels have none")
+    if all(one.keypoints is None or (one.keypoints[..., :2] <= 1).all() for one in labels):
+        raise ValueError("the labels' are fractions of the image, and COCO's are in pixels")
+    return labels
+
+
+def _parse_mask(given: Any, width: int, height: int) -> dict[str, Any] | None:
+    shape = _parse_json(given, _Polygons | _RunLengths | None) if isinstance(given, msgspec.Raw) else given
+    if isinstance(shape, _RunLengths):
+        return _parse_run_lengths(shape, width, height)
+    if not isinstance(shape, list):
+        return shape
+    polygons = [polygon for polygon in shape if len(polygon) >= 6]
+    if any(len(one) % 2 or not 1 < np.abs(one).max() <= _MAX_POLYGON_REACH * max(width, height) for one in polygons):
+        raise ValueError("a polygon must be pairs of x and y, in the image's pixels")
+    return encode_mask(polygons, width, height) if polygons else None
+
+
+def _parse_run_lengths(runs: _RunLengths, width: int, height: int) -> dict[str, Any]:
+    from faster_coco_eval.core import mask
+
+    if runs.size != (height, width):
+        raise ValueError(f"its size is {list(runs.size)}, and the image's is {[height, width]}")
+    plain = {"size": [height, width], "counts": runs.counts}
+    if isinstance(runs.counts, str):
+        return mask.encode(mask.decode([plain]))[0]
+    if sum(runs.counts) != width * height:
+        raise ValueError(f"its runs cover {sum(runs.counts)} of the {width * height} pixels")
+    return encode_mask(plain, width, height)
+
+
+def _parse_json(raw: msgspec.Raw, kind: Any) -> Any:
+    return msgspec.json.decode(raw, type=kind, strict=False) if len(raw) else None

@@ -1,30 +1,33 @@
 """Scoring a mask of small targets: IoU, nIoU, Pd and Fa, as STNet's paper defines them."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.api.segmenter import Segmenter
-from edgekit.bundle import Scaling
-from edgekit.errors import InputError
+from edgekit.bundle import DenseOutput, Scaling
+from edgekit.errors import InputError, option
 from edgekit.media.images import find_images, image_size, read_image
 from edgekit.progress import Progress, silent, tracked
-from edgekit.tasks.dense.maps import components
+from edgekit.runtime.runner import FrameRunner
+from edgekit.tasks.dense.maps import Maps, components
+
+log = logging.getLogger("edgekit")
 
 MATCH_PIXELS = 3
 MAX_TARGETS = 10_000  # labelled in one image
 
-_SAME_SHAPE = 0.02
+_ASPECT_TOLERANCE = 0.02
 _BY_OWN_RANGE = Scaling(0, 100, percentiles=True)
 
 
-class Counts(NamedTuple):
-    """Of one image."""
+class TargetCounts(NamedTuple):
+    """One image's pixels (in both masks, in either, in false targets, in all) and targets (labelled, detected)."""
 
     both: int
     either: int
@@ -36,6 +39,8 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class TargetScores:
+    """The scores of a small-target segmenter, from 0 to 1."""
+
     iou: float  # of all images' pixels together
     niou: float  # the mean of each image's own
     pd: float  # the mean share of an image's targets that are found
@@ -45,8 +50,8 @@ class TargetScores:
     detected: int
 
 
-def count(truth: NDArray[np.bool_], found: NDArray[np.bool_]) -> Counts:
-    """A target is found by the nearest unused part whose centroid is less than 3 pixels from its own."""
+def count(truth: NDArray[np.bool_], found: NDArray[np.bool_]) -> TargetCounts:
+    """Compare two masks. A target is detected by the nearest unused component within 3 pixels of its centroid."""
     (_, _, wanted), (_, stats, centroids) = components(truth), components(found)
     if len(wanted) > MAX_TARGETS:
         raise InputError(
@@ -58,11 +63,11 @@ def count(truth: NDArray[np.bool_], found: NDArray[np.bool_]) -> Counts:
         if distances.min() < MATCH_PIXELS:
             false[distances.argmin()] = False
     both, either, detected = int((truth & found).sum()), int((truth | found).sum()), int((~false).sum())
-    return Counts(both, either, len(wanted), detected, int(stats[false, cv2.CC_STAT_AREA].sum()), truth.size)
+    return TargetCounts(both, either, len(wanted), detected, int(stats[false, cv2.CC_STAT_AREA].sum()), truth.size)
 
 
-def score_targets(counts: Sequence[Counts]) -> TargetScores:
-    """An image in which a ratio has nothing to count is left out of that ratio's mean."""
+def score_targets(counts: Sequence[TargetCounts]) -> TargetScores:
+    """Combine the images' counts. An image in which a ratio is undefined is left out of that ratio's mean."""
     both, either, targets, detected, false_pixels, pixels = np.array(counts).T
     if not targets.any():
         raise InputError("No mask shows a target, so there is nothing to score. Check the folder of masks.")
@@ -77,33 +82,37 @@ def score_targets(counts: Sequence[Counts]) -> TargetScores:
     )
 
 
-def pair_masks(images: Path, masks: Path) -> tuple[list[tuple[Path, Path]], list[str]]:
-    """Each image with the mask of the same name, and notes for the user."""
+def pair_masks(images: Path, masks: Path) -> list[tuple[Path, Path]]:
+    """Return each image with the mask of the same name."""
     by_name: dict[Path, Path] = {}
     for mask in find_images(masks):
         if (other := by_name.setdefault(mask.relative_to(masks).with_suffix(""), mask)) != mask:
             raise InputError(f"{other} and {mask} are masks for the same image. Remove one.")
-    pairs, notes, labels = [], [], {mask.resolve() for mask in by_name.values()}
+    pairs, labels = [], {mask.resolve() for mask in by_name.values()}
     for image in (image for image in find_images(images) if image.resolve() not in labels):
         if not (label := by_name.get(image.relative_to(images).with_suffix(""))):
             raise InputError(f"{image} has no mask of its name in {masks}. Give it one, all black if it has no target.")
         (width, height), (across, down) = image_size(image), image_size(label)
-        if abs(width * down / (height * across) - 1) > _SAME_SHAPE:
+        if abs(width * down / (height * across) - 1) > _ASPECT_TOLERANCE:
             raise InputError(f"{image} is {width}x{height}, and its mask {across}x{down}. Save them at one size.")
         if (width, height) != (across, down):
-            notes.append(f"{label} is {across}x{down}, so it is resized to its image's {width}x{height}.")
+            log.warning("%s is %dx%d, so it is resized to its image's %dx%d.", label, across, down, width, height)
         pairs.append((image, label))
     if not pairs:
-        raise InputError(f"{images} holds no images apart from masks. Check --images.")
-    return pairs, notes
+        raise InputError(f"{images} holds no images apart from masks. Check {option('images')}.")
+    return pairs
 
 
 def evaluate_targets(
-    segmenter: Segmenter, pairs: Sequence[tuple[Path, Path]], progress: Progress = silent
+    segmenter: FrameRunner[Maps], pairs: Sequence[tuple[Path, Path]], progress: Progress = silent
 ) -> TargetScores:
+    """Score a segmenter on the pairs from `pair_masks`."""
     spec = segmenter.bundle.manifest.spec
-    if [one.channels for one in spec.maps if one.kind == "mask"] != [1] or len(spec.recipes) > 1:
-        raise InputError("Only a model with one image input and one mask of one channel is scored on --masks.")
+    channels = [one.channels for one in cast(DenseOutput, spec.output).maps if one.kind == "mask"]
+    if channels != [1] or len(spec.recipes) > 1:
+        raise InputError(
+            f"Only a model with one image input and one mask of one channel is scored on {option('masks')}."
+        )
     counts = []
     for image, label in tracked(pairs, "Scoring masks", progress):
         found = segmenter(image).mask
@@ -112,6 +121,6 @@ def evaluate_targets(
 
 
 def _read_mask(path: Path, height: int, width: int) -> NDArray[Any]:
-    """A target is what is over half as bright as the brightest pixel, which suits 0 and 1 as well as 0 and 255."""
+    """Read a mask as the pixels over half its maximum, which suits 0 and 1 as well as 0 and 255."""
     levels = read_image(path, _BY_OWN_RANGE).max(axis=2)
     return np.asarray(cv2.resize(levels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)) > levels.max() // 2

@@ -1,1 +1,1 @@
-"""Reading the files that users bring: images, videos and class names."""
+"""Reading what users bring: image files, class-name files and camera addresses."""

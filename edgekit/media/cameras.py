@@ -1,4 +1,4 @@
-"""Cameras as users name them. An address may hold a password, so no message here quotes one."""
+"""Parsing camera addresses, and hiding the passwords in them. No message here quotes an address."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlsplit
 
 from edgekit.errors import InputError
 
-_LONGEST_FILE_NAME = 100
+_MAX_FILE_NAME = 100
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
 _DEVICE = re.compile(r"[0-9]{1,3}|/dev/video[0-9]+|/dev/v4l/[^?]+")
 _SETTINGS = {"size": r"[1-9][0-9]{0,4}x[1-9][0-9]{0,4}", "fps": r"[1-9][0-9]{0,2}", "format": "mjpeg|y16"}
 # Some cameras take the password in the path or the query, where it may hold any character and has no certain end.
-_HARMLESS = re.compile(r"[^=]*(?:=[0-9]{1,2}(?:&[\w.-]+(?==)|$))*")  # up to a value that is no short number
+_HARMLESS = re.compile(r"[^=]*(?:=[0-9]{1,2}(?:&[\w.-]+(?==)|$))*")  # ends at a value longer than 2 digits
 _SECRET_KEY = re.compile(r"(?:pass|pw|pin|key|token|secret|auth|code)\w*=|\bp=", re.IGNORECASE)
 _CHANNEL = re.compile(r"(?:[&_](?:channel|subtype|stream)=[0-9]{1,2})+(?:\.sdp\??(?:real_stream)?)?$", re.IGNORECASE)
 # These also match an address that was taken for a path, and lost a slash.
@@ -24,6 +24,8 @@ _RTSP = re.compile(r"\brtsps?:/\S*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Camera:
+    """An RTSP, USB or CSI camera, with the capture mode that its address asks for."""
+
     kind: Literal["rtsp", "usb", "csi"]
     target: str = field(repr=False)  # the URL with its password, the device's path, or the sensor's number
     name: str  # safe to show
@@ -36,40 +38,42 @@ class Camera:
 
     @property
     def file_name(self) -> str:
-        """For a recording of it."""
+        """The name for a recording of this camera."""
         return as_file_name(self.name if "://" in self.name else f"usb {self.name}")
 
 
 def as_file_name(name: str) -> str:
-    return "-".join(re.findall(r"[^\W_]+", name)).encode()[:_LONGEST_FILE_NAME].decode(errors="ignore") or "camera"
+    """Reduce a name to letters, digits and hyphens."""
+    return "-".join(re.findall(r"[^\W_]+", name)).encode()[:_MAX_FILE_NAME].decode(errors="ignore") or "camera"
 
 
 def parse_camera(text: str) -> Camera | None:
-    """The camera that this names, or None if it does not look like one."""
+    """Return the camera that the text names, or None if it does not look like a camera's address."""
     text = text.strip()
     if _DEVICE.fullmatch(text.partition("?")[0]):
-        return _local("usb", text, text)
+        return _parse_local("usb", text, text)
     if not (url := _URL.fullmatch(text)):
         return None
     scheme, rest = url[1].lower(), url[2]
     if scheme == "rtsp":
-        return _rtsp(rest)
+        return _parse_rtsp(rest)
     if scheme in ("usb", "v4l2", "csi"):
-        return _local("csi" if scheme == "csi" else "usb", rest, text)
+        return _parse_local("csi" if scheme == "csi" else "usb", rest, text)
     raise InputError(f"{scheme}:// sources are not supported. Use a file, rtsp://HOST/PATH, usb://N or csi://N.")
 
 
 def holds_address(text: str) -> bool:
-    """Whether there is a camera's address in it, or any other with a password."""
+    """Return whether the text holds an RTSP address, or any other address with a password."""
     return bool(_ADDRESS.search(text))
 
 
 def hide_passwords(message: str) -> str:
+    """Replace the password of every address in a message with asterisks."""
     return _RTSP.sub(lambda address: _without_values(address[0]), _LOGIN.sub(r"\1***@", message))
 
 
 def without_password(text: str) -> str:
-    """For quoting what may be a mistyped URL."""
+    """Hide anything that may be a password in text that may be a mistyped URL."""
     login, _, rest = text.rpartition("@")
     user = re.match(r"(\w+:/+[^/:=?@]*):", login)
     start = user[1] if user else re.split(r"[:=]", login)[0]
@@ -81,14 +85,14 @@ def without_password(text: str) -> str:
 
 
 def _without_values(place: str) -> str:
-    """All is hidden from the first value that could be a password, except for a channel's number at the end."""
+    """Hide everything from the first value that could be a password, except for a channel's number at the end."""
     harmless, secret = _HARMLESS.match(place), _SECRET_KEY.search(place)
     end = min(harmless.end() if harmless else 0, secret.end() - 1 if secret else len(place))
     channel = _CHANNEL.search(place, end)
     return place if end == len(place) else f"{place[:end]}=***{channel[0] if channel else ''}"
 
 
-def _rtsp(rest: str) -> Camera:
+def _parse_rtsp(rest: str) -> Camera:
     authority, slash, path = rest.partition("/")
     login, _, host = authority.rpartition("@")
     user, colon, password = login.partition(":")
@@ -111,7 +115,7 @@ def _rtsp(rest: str) -> Camera:
     return Camera("rtsp", target, f"rtsp://{_without_values(place)}")
 
 
-def _local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
+def _parse_local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
     device, _, query = rest.partition("?")
     settings = dict(parse_qsl(query.lower(), keep_blank_values=True))
     known = all(key in _SETTINGS and re.fullmatch(_SETTINGS[key], value) for key, value in settings.items())
@@ -126,6 +130,6 @@ def _local(kind: Literal["usb", "csi"], rest: str, name: str) -> Camera:
 
 
 def refuse_camera(path: object, fix: str) -> None:
-    """Where a file belongs. Any other message would quote the camera's password."""
+    """Raise InputError if a camera's address stands where a file belongs. Later errors would quote its password."""
     if isinstance(path, str | os.PathLike) and holds_address(os.fsdecode(path)) and not os.path.lexists(path):
         raise InputError(f"A camera's address was given in place of a file. {fix}")

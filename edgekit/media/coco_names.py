@@ -14,7 +14,7 @@ _UNUSED_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
 def coco_names(count: int) -> tuple[str, ...] | None:
-    """For 80 classes, the names in order; for 91, by category id; and for 90, by that id less one."""
+    """Return COCO's names for a model of 80 classes, 91 (by category id) or 90 (that id less one); otherwise None."""
     remaining = iter(COCO)
     by_id = tuple(f"unused{number}" if number in _UNUSED_IDS else next(remaining) for number in range(91))
     return {80: COCO, 90: by_id[1:], 91: by_id}.get(count)

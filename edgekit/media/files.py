@@ -11,12 +11,12 @@ MAX_TEXT_BYTES = 16 << 20
 
 
 def find_files(folder: str | os.PathLike[str], suffixes: Collection[str]) -> list[Path]:
-    """Files with these suffixes in any case."""
+    """Return the files of `list_files` that have one of these suffixes, in upper or lower case."""
     return [path for path in list_files(folder) if path.suffix.lower() in suffixes]
 
 
 def list_files(folder: str | os.PathLike[str]) -> list[Path]:
-    """At any depth, with frame2 before frame10. Hidden files are left out, and so are pipes, which may never end."""
+    """Return the files at any depth, with frame2 before frame10. Hidden files are left out, and so are pipes."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Pass a folder that you can read.")
@@ -36,7 +36,7 @@ def list_files(folder: str | os.PathLike[str]) -> list[Path]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, with or without a byte order mark, and with any line ends."""
+    """Read a UTF-8 file of at most `limit` bytes, with or without a byte order mark, and with any line ends."""
     try:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit >> 20} MB. Check that it is the right file.")
@@ -50,7 +50,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 def _is_pipe(path: Path) -> bool:
     try:
         return path.is_fifo()
-    except OSError:  # whoever reads it says why
+    except OSError:  # reading it will report the error
         return False
 
 

@@ -1,10 +1,12 @@
-"""Image files and PIL images, as upright 8-bit BGR pixels."""
+"""Reading image files and PIL images as upright 8-bit BGR pixels, one at a time or ahead on other threads."""
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -23,19 +25,27 @@ IMAGE_SUFFIXES = frozenset(
     | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 
-_FOUR_BYTES = {"RGB": "RGBX", "RGBA": "RGBA"}  # as Pillow holds them
+_FOUR_BYTES = {"RGB": "RGBX", "RGBA": "RGBA"}  # the four-byte layouts in which Pillow stores these modes
 _STRIP_PIXELS = 1 << 17
+Item = TypeVar("Item")
+LoadedItem = TypeVar("LoadedItem")
+_MAX_WORKERS = 4
 
 
 def find_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The images in a folder and its subfolders, in natural order. There may be none."""
+    """Return the images in a folder and its subfolders, in natural order. There may be none."""
     return find_files(folder, IMAGE_SUFFIXES)
 
 
 def read_image(source: str | os.PathLike[str] | Image.Image, scaling: Scaling | None = None) -> NDArray[np.uint8]:
-    """(height, width, 3). EXIF rotation is applied, alpha is dropped, and 16-bit values are scaled as stated.
+    """Read an image as BGR of shape (height, width, 3), with EXIF rotation applied and alpha dropped.
 
-    With no `scaling` they keep their high byte, and a picture that this would flatten is refused.
+    Args:
+        source: An image file, or a PIL image.
+        scaling: How to reduce 16-bit values to 8 bits. Without it they keep their high byte.
+
+    Raises:
+        InputError: The image is unreadable, damaged or too large, or its high bytes would show almost nothing.
     """
     # Pillow decodes, because JetPack's OpenCV fills in the missing part of a cut-off JPEG without a word.
     if isinstance(source, Image.Image):
@@ -46,7 +56,7 @@ def read_image(source: str | os.PathLike[str] | Image.Image, scaling: Scaling | 
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """The width and height that `read_image` gives."""
+    """Return the width and height that `read_image` would give."""
     with _decoding(path), Image.open(path) as image:
         _check_size(image, path)
         if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
@@ -75,7 +85,7 @@ def _pixels(image: Image.Image, name: object, scaling: Scaling | None) -> NDArra
 
 
 def _to_bgr(image: Image.Image) -> NDArray[np.uint8]:
-    """Strips stay in the processor's cache. Copying the whole image out of Pillow costs nearly as much as decoding."""
+    """Convert in strips that stay in the CPU's cache. Copying the whole image out costs nearly as much as decoding."""
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
@@ -86,7 +96,7 @@ def _to_bgr(image: Image.Image) -> NDArray[np.uint8]:
 
 
 def _narrowed_bits(image: Image.Image) -> int:
-    """The depth of a file whose values Pillow would change: 16-bit colour, and PNM with any largest value above 255."""
+    """Return the bit depth if Pillow would lose bits (16-bit colour, or PNM with values above 255), or else 0."""
     if not getattr(image, "tile", None):  # it was loaded already, or is from no file
         return 0
     settings = image.tile[0][3]  # type: ignore[attr-defined]
@@ -100,7 +110,7 @@ def _narrowed_bits(image: Image.Image) -> int:
 
 
 def _read_counts(image: Any) -> NDArray[Any]:
-    """Through OpenCV, upright, and with every bit. Pillow still has to find the file whole."""
+    """Decode through OpenCV, upright and with every bit, after Pillow has checked that the file is whole."""
     image.fp.seek(0)
     content = np.frombuffer(image.fp.read(), np.uint8)
     image.load()
@@ -124,3 +134,21 @@ def _decoding(name: object) -> Iterator[None]:
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
         raise InputError(f"{name} is cut off or damaged: {error}. Copy it again.") from None
+
+
+def load_ahead(
+    load: Callable[[Item], LoadedItem], items: Iterable[Item], workers: int | None = None
+) -> Generator[tuple[Item, Future[LoadedItem]], None, None]:
+    """Yield each item in order with the future of its loading, which runs a few items ahead on other threads."""
+    workers = workers or min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+    pool = ThreadPoolExecutor(workers, "edgekit-decode")
+    started: deque[tuple[Item, Future[LoadedItem]]] = deque()
+    try:
+        for item in items:
+            started.append((item, pool.submit(load, item)))
+            if len(started) > workers + 1:
+                yield started.popleft()
+        while started:
+            yield started.popleft()
+    finally:
+        pool.shutdown(cancel_futures=True)

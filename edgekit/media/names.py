@@ -13,11 +13,11 @@ from edgekit.media.files import MAX_TEXT_BYTES, read_text
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _NUMBERED_LINE = re.compile(r"([0-9]+)(?:\s*[:,;=]\s*|\s+)(\S.*)")
-_HOLDERS = ("names", "id2label", "categories", "classes", "labels", "class_names")
+_NAME_KEYS = ("names", "id2label", "categories", "classes", "labels", "class_names")
 
 
 def read_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The names by class id, from text with one a line, from JSON, or from Ultralytics' YAML."""
+    """Read the names by class id, from text with one a line, from JSON, or from Ultralytics' YAML."""
     path = Path(path)
     text = read_text(path).strip()
     try:
@@ -34,7 +34,7 @@ def read_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
 
 
 def dataset_settings(path: Path) -> dict[str, Any] | None:
-    """What a YAML file holds, or None unless it lists classes. A damaged one holds nothing: `read_names` says why."""
+    """Return a YAML file's content if it lists classes, or else None. A damaged one gives {}; `read_names` says why."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_TEXT_BYTES).replace(b"\0", b"")  # in UTF-16 too
@@ -50,9 +50,9 @@ def dataset_settings(path: Path) -> dict[str, Any] | None:
 
 
 def names_in(content: Any) -> tuple[str, ...]:
-    """From a list, a mapping between ids and names, or a document that holds either. Raises ValueError."""
+    """Return the names in a list, a mapping between ids and names, or a document with either. Raises ValueError."""
     if isinstance(content, dict):
-        content = next((content[key] for key in _HOLDERS if isinstance(content.get(key), list | dict)), content)
+        content = next((content[key] for key in _NAME_KEYS if isinstance(content.get(key), list | dict)), content)
     if isinstance(content, dict):
         content = _in_order_of_id(content)
     if not isinstance(content, list) or not content:

@@ -13,33 +13,40 @@ from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import read_image
 from edgekit.media.limits import MAX_SIDE
-from edgekit.scene.arguments import shaped
+from edgekit.scene.arrays import shaped
 from edgekit.tasks.detection.detections import Detections
 
 Anchor = Literal["foot", "centre"]
 Size = tuple[int, int]
 
 _ANCHORS = {"foot": (0.0, 1.0), "centre": (0.5, 0.5)}  # the weights of a box's top and bottom
-_MOST_MIDTONES = 0.05  # soft edges and JPEG's ringing stay below this share of a mask
+_MAX_MIDTONES = 0.05  # soft edges and JPEG's ringing stay below this share of a mask
 _SUBPIXEL_BITS = 4
 
 
 class Region:
-    """An object is in the region when its anchor is: the middle of its box's lower edge, or its centre."""
+    """A part of the frame. An object is in the region when its anchor point is.
+
+    Args:
+        mask: An image file or an array, bright or True in the region and dark elsewhere.
+        anchor: "foot", the middle of a box's lower edge, or "centre".
+
+    Raises:
+        InputError: The mask is unreadable or blank, or has more than two tones.
+    """
 
     def __init__(self, mask: str | os.PathLike[str] | ArrayLike, anchor: Anchor = "foot") -> None:
-        """`mask` is an image file or an array, bright or True in the region and dark elsewhere."""
         if anchor not in _ANCHORS:
             raise InputError(f"anchor is {anchor!r}. Pass 'foot' or 'centre'.")
         self._anchor = anchor
         if isinstance(mask, str | os.PathLike):
-            self.mask = _two_tones(read_image(mask, Scaling(0, 65535)), str(mask))
+            self.mask = _binarise(read_image(mask, Scaling(0, 65535)), str(mask))
         else:
-            self.mask = _two_tones(np.asarray(mask), "The mask")
+            self.mask = _binarise(np.asarray(mask), "The mask")
 
     @classmethod
     def from_polygons(cls, polygons: Sequence[ArrayLike], size: Size, anchor: Anchor = "foot") -> "Region":
-        """All that any polygon covers. Corners are pixels of a frame whose (width, height) is `size`."""
+        """Build the region that the polygons cover, from their corners in a frame whose (width, height) is `size`."""
         width, height = _size(size)
         mask = np.zeros((height, width), np.uint8)
         for polygon in polygons:
@@ -56,7 +63,10 @@ class Region:
         return cls(mask.view(bool), anchor)
 
     def contains(self, found: Detections, size: Size | None = None) -> NDArray[np.bool_]:
-        """Whether each object is in the region. `size` is the frame's (width, height), where it is not the mask's."""
+        """Return whether each object is in the region.
+
+        `size` is the frame's (width, height), if it is not the mask's. Boxes outside it raise InputError.
+        """
         rows, columns = self.mask.shape
         width, height = (columns, rows) if size is None else _size(size)
         if abs(width * rows / (height * columns) - 1) > 0.02:
@@ -73,9 +83,11 @@ class Region:
         return self.mask[(np.ceil(y).astype(int) - 1).clip(0, rows - 1), x.astype(int).clip(0, columns - 1)]
 
     def keep(self, found: Detections, size: Size | None = None) -> Detections:
+        """Return the detections inside the region. `size` is as for `contains`."""
         return found[self.contains(found, size)]
 
     def drop(self, found: Detections, size: Size | None = None) -> Detections:
+        """Return the detections outside the region. `size` is as for `contains`."""
         return found[~self.contains(found, size)]
 
 
@@ -86,7 +98,7 @@ def _size(size: Size) -> Size:
     return round(width), round(height)
 
 
-def _two_tones(picture: NDArray[Any], name: str) -> NDArray[np.bool_]:
+def _binarise(picture: NDArray[Any], name: str) -> NDArray[np.bool_]:
     if picture.ndim not in (2, 3) or not picture.size or picture.shape[1] <= 2 or picture.dtype.kind not in "buif":
         raise InputError(
             f"{name} is {picture.dtype} of shape {picture.shape}. Pass an image, or use Region.from_polygons."
@@ -97,6 +109,6 @@ def _two_tones(picture: NDArray[Any], name: str) -> NDArray[np.bool_]:
     darkest, brightest = float(level.min()), float(level.max())
     if not (brightest > 0 and darkest <= brightest / 4):
         raise InputError(f"{name} is all dark or all bright. Paint the region white on black, with no transparency.")
-    if ((level > brightest / 4) & (level < brightest * 0.75)).mean() > _MOST_MIDTONES:
+    if ((level > brightest / 4) & (level < brightest * 0.75)).mean() > _MAX_MIDTONES:
         raise InputError(f"{name} has more than two tones, so its region is unclear. Paint the region white on black.")
     return level > brightest / 2

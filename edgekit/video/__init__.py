@@ -1,1 +1,1 @@
-"""Several cameras and video files through one Detector. Nothing is imported here, since decoder processes load it."""
+"""Reading cameras and video files, and saving results. This imports nothing, so that decoder processes start fast."""

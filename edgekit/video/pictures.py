@@ -1,7 +1,8 @@
-"""A decoded video frame, in a pixel format that the Detector reads as it is."""
+"""Decoded video frames, and their conversion to what a player shows, in a pixel format that the Detector reads."""
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,46 +11,86 @@ from numpy.typing import NDArray
 from edgekit.bundle import Scaling
 from edgekit.media.depth import to_bytes
 from edgekit.media.limits import check_size
-from edgekit.video.geometry import AS_STORED, Geometry
 
 if TYPE_CHECKING:
     from av import VideoFormat, VideoFrame, VideoStream
-
+# For FFmpeg's pixel formats that need no conversion to BGR: the format to ask for, and the Detector's name for it.
 _NATIVE = {"yuv420p": ("nv12", "nv12"), "nv12": ("nv12", "nv12"), "yuyv422": ("yuyv422", "yuyv")}
+_TO_BGR = {
+    "bgrx": "COLOR_BGRA2BGR",
+    "gray": "COLOR_GRAY2BGR",
+    "nv12": "COLOR_YUV2BGR_NV12",
+    "yuyv": "COLOR_YUV2BGR_YUYV",
+}
 _BT601 = (2, 5, 6)  # FFmpeg's colour spaces: unspecified, BT.470BG and SMPTE 170M
 FULL_RANGE = 2
 _SENSOR_BITS = 14  # colour of 10 or 12 bits is ordinary video
 
 
+class Geometry(NamedTuple):
+    """How a player transforms the stored pixels, in this order. The three flags give all eight orientations."""
+
+    pixel_aspect: float = 1.0  # a pixel's width over its height
+    transposed: bool = False
+    mirrored: bool = False  # left to right
+    flipped: bool = False  # top to bottom
+
+    @classmethod
+    def from_matrix(cls, matrix: Sequence[float]) -> "Geometry":
+        """Return the orientation nearest to a display matrix, which moves (x, y) to (a x + c y, b x + d y)."""
+        a, b, _, c, d = matrix[:5]
+        return cls(1.0, True, c < 0, b < 0) if abs(b) > abs(a) else cls(1.0, False, a < 0, d < 0)
+
+    def apply(self, pixels: NDArray[Any], name: object) -> NDArray[Any]:
+        """Transform an image. Pixels are made square by stretching one side, so that no detail is lost."""
+        import cv2
+
+        height, width = pixels.shape[:2]
+        size = round(width * max(1, self.pixel_aspect)), round(height / min(1, self.pixel_aspect))
+        if size != (width, height):
+            check_size(f"{name}, with its pixel aspect of {self.pixel_aspect:g},", *size)
+            pixels = cv2.resize(pixels, size)
+        if self.transposed:
+            pixels = cv2.transpose(pixels)
+        if self.mirrored or self.flipped:
+            pixels = cv2.flip(pixels, -1 if self.mirrored and self.flipped else int(self.mirrored))
+        return pixels
+
+
+AS_STORED = Geometry()
+
+
 class Picture(NamedTuple):
+    """A video frame's pixels, with their format and time."""
+
     pixels: NDArray[Any]
     color: str  # bgr, bgrx, nv12 or yuyv
     time: float  # seconds: from a file's start, or on time.monotonic()'s clock for a camera
 
     @property
     def size(self) -> tuple[int, int]:
+        """The width and height."""
         height, width = self.pixels.shape[:2]
         return width, height // 3 * 2 if self.color == "nv12" else height
 
     def to_bgr(self) -> NDArray[Any]:
+        """Return the pixels as BGR, with no copy if they are BGR already."""
         if self.color == "bgr":
             return self.pixels
         import cv2
 
-        codes = {"bgrx": cv2.COLOR_BGRA2BGR, "nv12": cv2.COLOR_YUV2BGR_NV12, "yuyv": cv2.COLOR_YUV2BGR_YUYV}
-        codes["gray"] = cv2.COLOR_GRAY2BGR
-        return cv2.cvtColor(self.pixels, codes[self.color])
+        return cv2.cvtColor(self.pixels, getattr(cv2, _TO_BGR[self.color]))
 
 
-class Decoded(NamedTuple):
-    """A frame as either decoder gives it."""
+class DecodedFrame(NamedTuple):
+    """A frame as either decoder gives it, before its geometry and bit depth are applied."""
 
     stored: Picture  # with more than 8 bits, it is uint16 and its colour is gray or bgr
     geometry: Geometry = AS_STORED
     bits: int = 8
 
-    def shown(self, name: object, scaling: Scaling | None) -> Picture:
-        """In 8 bits, upright and with square pixels."""
+    def for_display(self, name: object, scaling: Scaling | None) -> Picture:
+        """Return the frame in 8 bits, upright and with square pixels. `name` is for error messages."""
         picture = self.stored
         check_size(name, *picture.size)
         if self.bits > 8:
@@ -59,8 +100,8 @@ class Decoded(NamedTuple):
         return Picture(self.geometry.apply(picture.to_bgr(), name), "bgr", picture.time)
 
 
-class Converter:
-    """Reads one stream's FFmpeg frames. Make it before the first is decoded."""
+class FrameConverter:
+    """Converts one stream's FFmpeg frames to arrays. Create it before the first frame is decoded."""
 
     def __init__(self, stream: "VideoStream") -> None:
         from av.sidedata.sidedata import SideDataContainer
@@ -75,22 +116,23 @@ class Converter:
         self._aspect = stream.sample_aspect_ratio
         self._aspect_is_fixed = self._aspect and self._aspect != self._codec.sample_aspect_ratio
 
-    def __call__(self, frame: "VideoFrame", time: float) -> Decoded:
+    def __call__(self, frame: "VideoFrame", time: float) -> DecodedFrame:
+        """Convert a frame, keeping its YUV format if the Detector can read that."""
         if (name := frame.format.name) not in self._bits:
             self._bits[name] = _count_bits(frame.format)
         geometry, bits = self.geometry(frame), self._bits[name]
         # The Detector reads YUV as limited-range BT.601. Anything else would come out in the wrong colours.
-        usual = frame.colorspace in _BT601 and frame.color_range != FULL_RANGE
-        whole = geometry == AS_STORED and not (frame.width % 2 or frame.height % 2)
-        layout, color = (usual and whole and _NATIVE.get(name)) or ("bgr24", "bgr")
+        is_bt601 = frame.colorspace in _BT601 and frame.color_range != FULL_RANGE
+        keeps_layout = geometry == AS_STORED and not (frame.width % 2 or frame.height % 2)
+        layout, color = (is_bt601 and keeps_layout and _NATIVE.get(name)) or ("bgr24", "bgr")
         if bits > 8:
             layout, color = ("gray16le", "gray") if len(frame.format.components) < 3 else ("bgr48le", "bgr")
         pixels: Any = self._reformatter.reformat(frame, format=layout, threads=1).to_ndarray()
         pixels = pixels >> (16 - bits) if 8 < bits < 16 else np.ascontiguousarray(pixels)
-        return Decoded(Picture(pixels, color, time), geometry, bits)
+        return DecodedFrame(Picture(pixels, color, time), geometry, bits)
 
     def geometry(self, frame: "VideoFrame") -> Geometry:
-        """A bitstream states its orientation with a key frame, and that lasts until the next one."""
+        """Return a frame's geometry. An orientation stated with a key frame lasts until the next key frame."""
         self._orientation = self._stated_orientation(frame) or (AS_STORED if frame.key_frame else self._orientation)
         if not self._aspect_is_fixed and (frame.width, frame.height) == (self._codec.width, self._codec.height):
             self._aspect = self._codec.sample_aspect_ratio
@@ -107,7 +149,7 @@ class Converter:
 
 
 def _count_bits(layout: "VideoFormat") -> int:
-    """The bits of a format that may hold a sensor's counts, or 8 for ordinary video."""
+    """Return the bit depth of a format that may hold a sensor's counts, or 8 for ordinary video."""
     components = layout.components
     bits = min(components[0].bits, 16)
     return bits if bits >= _SENSOR_BITS or (bits > 8 and len(components) < 3) else 8

@@ -1,70 +1,116 @@
-"""Frames from many feeds, in batches through one Detector, as one run of events."""
+"""Running the frames of many feeds through one Detector in batches, as one stream of events."""
 
 import os
 import threading
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
+from numpy.typing import NDArray
+
 from edgekit.errors import InputError
-from edgekit.runtime.detector import Detector
+from edgekit.runtime.runner import FrameRunner
 from edgekit.runtime.streaming import detect_batches
-from edgekit.video.events import Event, Health
-from edgekit.video.feed import Feed, Shot, Wakeup
-from edgekit.video.readers import choose_library, reader_for
+from edgekit.tasks.detection.detections import Detections
+from edgekit.video.feeds import CameraHealth, Feed, Notifier, QueuedFrame, choose_library, open_reader
+from edgekit.video.pictures import Picture
 from edgekit.video.sources import Sources, name_sources
 
-SLOW_CALLER_SECONDS = 0.05  # for an event. Frames taken ahead for such a caller would only grow old
-_LONGEST_TIMEOUT = 3600
+SLOW_CALLER_SECONDS = 0.05  # no frames are prefetched for a caller that takes longer over an event: they would go stale
+_MAX_TIMEOUT = 3600
 _JOIN_SECONDS = 10
+_pixels_of, _color_of = attrgetter("picture.pixels"), attrgetter("picture.color")
 
 
-class Watch:
-    """An iterator of events. It stops its sources when it is closed or dropped, from any thread or a signal handler."""
+@dataclass(eq=False)
+class Event:
+    """A frame with its detections, or an outage. An outage has neither, so it is never taken for an empty scene.
+
+    Attributes:
+        camera: The source's name.
+        detections: The objects in the frame, or None in an outage.
+        age: The seconds from the frame's arrival to this event.
+        number: The frame's number, from 0. Dropped frames count, so a gap shows them.
+        outage: Why the source gives no frames, or None if this is a frame.
+        picture: The pixels as the Detector got them, with their format and time.
+    """
+
+    camera: str
+    detections: Detections | None = None
+    age: float = 0.0
+    number: int | None = None
+    outage: str | None = None
+    picture: Picture | None = field(default=None, repr=False)
+
+    @cached_property
+    def frame(self) -> NDArray[Any] | None:
+        """The frame in BGR, or None in an outage. It is converted on first use."""
+        return self.picture.to_bgr() if self.picture else None
+
+
+@dataclass(frozen=True)
+class Health:
+    """The state of a Detector and its sources. Its truth value is `ok`, and `dataclasses.asdict` makes it JSON.
+
+    Attributes:
+        ok: Whether the Detector works, and every source is live or was read to its end.
+        error: Why the Detector does not work, or None.
+        cameras: Each source's state, by name.
+    """
+
+    ok: bool
+    error: str | None
+    cameras: dict[str, CameraHealth]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Watch(Iterator[Event], AbstractContextManager["Watch"]):
+    """An iterator of events. Closing or dropping it stops its sources."""
 
     def __init__(self, feeds: "Feeds", events: Iterator[Event]) -> None:
         self._feeds, self._events = feeds, events
         weakref.finalize(self, feeds.stop)
 
-    def __iter__(self) -> "Watch":
-        return self
-
     def __next__(self) -> Event:
         return next(self._events)
 
     def close(self) -> None:
+        """Stop the sources and end the iteration. It is safe from any thread and from a signal handler."""
         self._feeds.stop()
-
-    def __enter__(self) -> "Watch":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
 class Feeds:
-    """The sources of one watch. A batch is what is ready, so none of them ever waits for another."""
+    """The feeds of one watch. A batch holds whichever frames are ready, so no source waits for another."""
 
-    def __init__(self, detector: Detector, sources: Sources, decoder: str, timeout: float) -> None:
+    def __init__(self, detector: FrameRunner[Detections], sources: Sources, decoder: str, timeout: float) -> None:
         spec = detector.bundle.manifest.spec
         if len(spec.recipes) > 1:
             raise InputError("The model takes several frames at once, and watch() gives it one. Call it with a dict.")
-        if not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
+        if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_TIMEOUT:
             raise InputError(f"timeout is {timeout!r}. Pass the seconds of silence that make an outage, up to 3600.")
-        self._changed, self._process = Wakeup(), os.getpid()
+        self._changed, self._process = Notifier(), os.getpid()
         named, library = name_sources(sources), choose_library(decoder)
         self.members = [
-            Feed(name, reader_for(source, library, timeout, spec.scaling), self._changed, spec.batch + 1)
+            Feed(name, open_reader(source, library, timeout, spec.scaling), self._changed, spec.batch + 1)
             for name, source in named.items()
         ]
         self.stopped = False
         self._stopping: set[int] = set()  # the threads that are inside `stop`
-        self._turns = list(self.members)  # the one served longest ago is first
+        self._turns = list(self.members)  # round robin: the feed served longest ago is first
         self._live, self._slow_caller = any(feed.live for feed in self.members), False
 
-    def start(self, detector: Detector, others: Sequence["Feeds"], **options: Any) -> Watch:
+    def start(self, detector: FrameRunner[Detections], others: Sequence["Feeds"], **options: Any) -> Watch:
+        """Start the threads and return the events. `others` are the running watches, whose names must differ."""
         taken = {feed.name for feeds in others for feed in feeds.members}
         if name := next((feed.name for feed in self.members if feed.name in taken), None):
             raise InputError(f"{name} is being watched already. Close that watch, or give this source another name.")
@@ -75,6 +121,7 @@ class Feeds:
         return watch
 
     def stop(self, error: str | None = None) -> None:
+        """Stop every feed, and wait for their threads unless that could deadlock."""
         if os.getpid() != self._process:  # after a fork, the decoders are still the parent's
             return
         self.stopped, caller = True, threading.get_ident()
@@ -91,18 +138,18 @@ class Feeds:
         finally:
             self._stopping.discard(caller)
 
-    def _events(self, detector: Detector, options: dict[str, Any]) -> Generator[Event, None, None]:
+    def _events(self, detector: FrameRunner[Detections], options: dict[str, Any]) -> Generator[Event, None, None]:
         try:
             while (outages := self._wait()) is not None:
                 yield from outages
-                results = detect_batches(detector, self._batches(detector), _pixels, _color, **options)
-                for shot, found in results:
+                results = detect_batches(detector, self._batches(detector), _pixels_of, _color_of, **options)
+                for queued, found in results:
                     if self.stopped:
                         return
                     now = time.monotonic()
                     if len(found):
-                        shot.feed.last_detection = now
-                    yield Event(shot.feed.name, found, now - shot.arrival, shot.number, picture=shot.picture)
+                        queued.feed.last_detection = now
+                    yield Event(queued.feed.name, found, now - queued.arrival, queued.number, picture=queued.picture)
                     self._slow_caller = self._live and time.monotonic() - now > SLOW_CALLER_SECONDS
         except Exception as error:
             if not self.stopped:  # otherwise the Detector was closed under this thread
@@ -112,9 +159,9 @@ class Feeds:
             self.stop()
 
     def _wait(self) -> list[Event] | None:
-        """Until there is something to hand out. Returns the outages that are due, or None at the end."""
+        """Block until a frame or an outage is ready. Return the outages that are due, or None at the end."""
         while not self.stopped:
-            finished = all(feed.finished for feed in self.members)  # read first: a feed's last news comes before it
+            finished = all(feed.finished for feed in self.members)  # read first: a feed reports, then finishes
             outages = []
             for feed in filter(_has_outage_due, self.members):
                 with suppress(IndexError):  # it was stopped meanwhile
@@ -129,27 +176,27 @@ class Feeds:
             self._changed.wait()
         return None
 
-    def _batches(self, detector: Detector) -> Iterator[list[Shot]]:
-        """For as long as frames are ready. Then the results under way are handed out, and nothing is held back."""
+    def _batches(self, detector: FrameRunner[Detections]) -> Iterator[list[QueuedFrame]]:
+        """Yield batches while frames are ready. Stopping then lets the pending results be handed out at once."""
         if self._slow_caller:
             yield self._take(1)
             return
         while not self._slow_caller and (batch := self._take(detector.bundle.manifest.spec.batch)):
-            yield sorted(batch, key=_color)
+            yield sorted(batch, key=_color_of)
 
-    def _take(self, count: int) -> list[Shot]:
-        batch: list[Shot] = []
+    def _take(self, count: int) -> list[QueuedFrame]:
+        batch: list[QueuedFrame] = []
         if any(feed.crash or _has_outage_due(feed) for feed in self.members):
             return batch
-        while len(batch) < count and (shot := next(filter(None, map(Feed.take, self._turns)), None)):
-            batch.append(shot)
-            self._turns.remove(shot.feed)
-            self._turns.append(shot.feed)
+        while len(batch) < count and (queued := next(filter(None, map(Feed.take, self._turns)), None)):
+            batch.append(queued)
+            self._turns.remove(queued.feed)
+            self._turns.append(queued.feed)
         return batch
 
 
-def health(detector: Detector, watched: Sequence[Feeds]) -> Health:
-    """Of the watches that run or, when none does, of the last."""
+def health(detector: FrameRunner[Detections], watched: Sequence[Feeds]) -> Health:
+    """Return the health of the Detector and of the running watches or, if none is running, of the last one."""
     shown = [feeds for feeds in watched if not feeds.stopped] or watched[-1:]
     cameras = {feed.name: feed.health() for feeds in shown for feed in feeds.members}
     error = str(detector.failure) if detector.failure else None
@@ -157,13 +204,5 @@ def health(detector: Detector, watched: Sequence[Feeds]) -> Health:
 
 
 def _has_outage_due(feed: Feed) -> bool:
-    """A camera's waiting frame is newer than its outage. A file's frames are older."""
+    """Return whether to report an outage now: before a camera's queued frame, but after a file's queued frames."""
     return bool(feed.outages) and (feed.live or not feed.waiting)
-
-
-def _pixels(shot: Shot) -> Any:
-    return shot.picture.pixels
-
-
-def _color(shot: Shot) -> str:
-    return shot.picture.color

@@ -1,7 +1,6 @@
 import pytest
 
-from edgekit.benchmark.bench_report import conditions
-from edgekit.benchmark.latency import at_camera_pace
+from edgekit.benchmark.latency import describe_machine, run_at_fixed_rate
 
 
 def paced(durations, frames):
@@ -11,7 +10,7 @@ def paced(durations, frames):
     def wait(seconds):
         now[0] += seconds
 
-    return at_camera_pace(lambda: wait(next(durations)), 50, frames, lambda: now[0], wait)
+    return run_at_fixed_rate(lambda: wait(next(durations)), 50, frames, lambda: now[0], wait)
 
 
 def test_a_detector_that_keeps_up_has_no_late_frame():
@@ -39,6 +38,6 @@ def test_a_jetsons_power_mode_and_clock_are_reported(tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    found = conditions("cpu", tmp_path)
+    found = describe_machine("cpu", tmp_path)
     assert (found["board"], found["power_mode"]) == ("NVIDIA Jetson AGX Orin", "0")
     assert found["gpu_clock"] == "306 to 1300 MHz"

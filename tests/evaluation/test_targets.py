@@ -31,14 +31,14 @@ def test_one_part_finds_only_one_target():
     assert count(mask((5, 5, 1), (7, 5, 1)), mask((6, 5, 1))).detected == 1
 
 
-def test_masks_are_paired_by_name_and_must_have_their_images_shape(tmp_path):
+def test_masks_are_paired_by_name_and_must_have_their_images_shape(tmp_path, caplog):
     (tmp_path / "masks").mkdir()
     cv2.imwrite(str(tmp_path / "a.jpg"), np.zeros((20, 30), np.uint8))
     with pytest.raises(InputError, match="has no mask"):
         pair_masks(tmp_path, tmp_path / "masks")
     cv2.imwrite(str(tmp_path / "masks/a.png"), np.zeros((40, 60), np.uint8))
-    pairs, notes = pair_masks(tmp_path, tmp_path / "masks")
-    assert (pairs, "resized" in notes[0]) == ([(tmp_path / "a.jpg", tmp_path / "masks/a.png")], True)
+    pairs = pair_masks(tmp_path, tmp_path / "masks")
+    assert (pairs, "resized" in caplog.text) == ([(tmp_path / "a.jpg", tmp_path / "masks/a.png")], True)
     cv2.imwrite(str(tmp_path / "masks/a.png"), np.zeros((30, 20), np.uint8))
     with pytest.raises(InputError, match="30x20, and its mask 20x30"):
         pair_masks(tmp_path, tmp_path / "masks")

@@ -50,7 +50,7 @@ def first_frame(path, scaling=None):
 def test_an_image_is_scaled_or_refused(tmp_path, suffix, channels, counts, offset):
     cv2.imwrite(str(path := tmp_path / f"a.{suffix}"), np.dstack([counts + offset] * channels))
     assert np.array_equal(read_image(path, Scaling(7000 + offset, 8020 + offset))[1:], np.dstack([BYTES[1:]] * 3))
-    with pytest.raises(InputError, match=rf"a\.{suffix} .* --thermal"):
+    with pytest.raises(InputError, match=rf"a\.{suffix} .* thermal="):
         read_image(path)
 
 
@@ -64,7 +64,7 @@ def test_a_tiff_of_temperatures_is_scaled_by_its_percentiles(tmp_path, kind):
     cv2.imwrite(str(path := tmp_path / "a.tif"), BYTES.astype(kind) - 40)
     assert np.array_equal(read_image(path, Scaling(0, 100, percentiles=True))[..., 0], BYTES)
     for scaling in (None, SCALING):
-        with pytest.raises(InputError, match=r"from -40 to 215.*--thermal"):
+        with pytest.raises(InputError, match=r"from -40 to 215.*thermal="):
             read_image(path, scaling)
 
 
@@ -87,12 +87,12 @@ def test_a_foggy_or_dark_photograph_is_told_from_a_sensors_counts(tmp_path):
     narrow[0, 0] = 65535
     for counts in (narrow, 29_000 + colours * 9, night[..., [0, 0, 0]]):
         cv2.imwrite(str(path), counts)
-        with pytest.raises(InputError, match="--thermal"):
+        with pytest.raises(InputError, match="thermal="):
             read_image(path)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_16_bit_colour_is_turned_like_8_bit_colour(tmp_path, orientation):
+def test_16_bit_colour_is_rotated_like_8_bit_colour(tmp_path, orientation):
     colours = np.dstack([BYTES, BYTES[::-1], 255 - BYTES])
     (exif := Image.Exif())[0x0112] = orientation
     Image.fromarray(colours[..., ::-1]).save(narrow := tmp_path / "narrow.png", exif=exif)
@@ -108,7 +108,7 @@ def test_16_bit_colour_is_turned_like_8_bit_colour(tmp_path, orientation):
 def test_a_video_is_scaled_or_refused(tmp_path, pixel_format):
     path = write_counts(tmp_path / "a.mkv", [COUNTS], pixel_format)
     assert np.array_equal(first_frame(path, SCALING), np.dstack([BYTES] * 3))
-    with pytest.raises(InputError, match=r"a\.mkv .* --thermal"):
+    with pytest.raises(InputError, match=r"a\.mkv .* thermal="):
         first_frame(path)
 
 
@@ -124,7 +124,7 @@ def test_calibration_refuses_flat_frames_and_does_not_leave_them_out(tmp_path):
     cv2.imwrite(str(tmp_path / "raw.png"), COUNTS)
     video = write_counts(tmp_path / "a.mkv", [COUNTS])
     for source in (tmp_path, video):
-        with pytest.raises(InputError, match="--thermal"):
+        with pytest.raises(InputError, match="thermal="):
             load_calibration(source, ["image"])
     assert np.array_equal(load_calibration(video, ["image"], scaling=SCALING)[0][0][..., 0], BYTES)
 

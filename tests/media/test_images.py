@@ -25,7 +25,7 @@ def test_odd_files_match_an_independent_decoder(data):
     assert len(paths) == 24
     for path in paths:
         if path.name.startswith("16bit."):  # its counts are below 500
-            with pytest.raises(InputError, match="--thermal"):
+            with pytest.raises(InputError, match="thermal="):
                 read_image(path)
             continue
         ours = read_image(path)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import edgekit
 from edgekit.errors import InputError
 from edgekit.media.cameras import hide_passwords, parse_camera
-from edgekit.video.decoders.requests import for_ffmpeg, for_gstreamer
+from edgekit.video.decoders.requests import ffmpeg_request, gstreamer_request
 from edgekit.video.sources import find_sources, name_sources
 from tests.support.cli import run_cli
 from tests.video.rig import own_port
@@ -31,7 +31,7 @@ def test_addresses_as_people_type_them(text, kind, target, size, fps):
 
 
 def test_a_usb_cameras_settings_reach_ffmpeg():
-    options = for_ffmpeg(parse_camera("usb://0?size=1280x720&fps=30&format=mjpeg"))["options"]
+    options = ffmpeg_request(parse_camera("usb://0?size=1280x720&fps=30&format=mjpeg"))["options"]
     assert options.items() >= {"video_size": "1280x720", "framerate": "30", "input_format": "mjpeg"}.items()
 
 
@@ -40,7 +40,7 @@ def test_any_password_arrives_whole_and_stays_out_of_the_pipeline(password, esca
     camera = parse_camera(f"rtsp://admin:{quote(password, safe='') if escaped else password}@cam.local/live")
     parts = urlsplit(camera.target)
     assert (parts.hostname, unquote(parts.password), camera.name) == ("cam.local", password, "rtsp://cam.local/live")
-    request, plain = (for_gstreamer(one) for one in (camera, parse_camera("rtsp://other.local")))
+    request, plain = (gstreamer_request(one) for one in (camera, parse_camera("rtsp://other.local")))
     assert (request["description"], request["properties"]) == (plain["description"], {"location": camera.target})
 
 
@@ -142,7 +142,7 @@ def test_a_misplaced_address_is_neither_printed_nor_written(tmp_path, monkeypatc
 
 
 def test_convert_refuses_a_camera_in_python_too(tmp_path):
-    with own_port() as url, pytest.raises(InputError, match=r"^A camera's address.*--calib\.$"):
+    with own_port() as url, pytest.raises(InputError, match=r"^A camera's address.*calib=\.$"):
         edgekit.convert("a.onnx", tmp_path / "a", calib=url.replace("//", "//admin:hunter2@"))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from edgekit.errors import DeviceLostError, EdgekitError
-from edgekit.video import feed
+from edgekit.video import feeds
 from edgekit.video.decoders import process
 from tests.video.rig import PASSWORD, box_in, eventually, number_in, own_port, until, watching, write_clip
 
@@ -172,16 +172,16 @@ def test_a_decoder_that_crashes_or_hangs_is_replaced(detector, server, harm, mon
 
 
 def test_a_decoder_that_grows_is_replaced(detector, server, monkeypatch):
-    monkeypatch.setattr(process, "FRAMES_BETWEEN_WEIGHINGS", 3)
-    monkeypatch.setattr(process, "MOST_GROWTH", -1 << 30)
+    monkeypatch.setattr(process, "MEMORY_CHECK_INTERVAL", 3)
+    monkeypatch.setattr(process, "MAX_GROWTH", -1 << 30)
     with watching(detector, server.camera(), timeout=LONG) as events:
         assert "grew by" in until(events, lambda event: event.outage)[-1].outage
         assert_fits(until(events, has_frame)[-1])
 
 
 def test_a_reader_that_falls_behind_reconnects_and_gives_no_old_frame(detector, server, monkeypatch):
-    put = feed.Feed._put
-    monkeypatch.setattr(feed.Feed, "_put", lambda *arguments: time.sleep(0.2) or put(*arguments))
+    put = feeds.Feed._put
+    monkeypatch.setattr(feeds.Feed, "_put", lambda *arguments: time.sleep(0.2) or put(*arguments))
     with watching(detector, server.camera(), timeout=SHORT) as events:
         until(events, lambda event: "Decoding fell 1.5 s behind" in (event.outage or ""))
 
@@ -218,6 +218,6 @@ def test_a_missing_usb_camera_is_an_outage(detector, decoder):
 )
 def test_missing_bindings_are_an_error_and_not_an_outage(detector, monkeypatch, tmp_path, error, advice):
     (tmp_path / "av.py").write_text(f"raise {error}")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     with own_port() as url, pytest.raises(EdgekitError, match=advice):
         next(detector.watch(url, decoder="ffmpeg"))

@@ -194,7 +194,7 @@ def test_a_loss_is_reported_when_the_videos_counter_comes_round(tmp_path, name, 
     for start, end in losses:
         path.write_bytes(content[:start] + content[end:])
         with Video(path) as video, pytest.raises(InputError, match="damaged near"):
-            video.confirms(FRAMES)
+            video.confirms_complete(FRAMES)
 
 
 @pytest.mark.parametrize(("name", "fill"), [("a.mp4", bytes(376)), ("a.mkv", bytes(376)), ("a.ts", b"")], ids=len)
@@ -203,11 +203,11 @@ def test_damage_inside_a_frame_is_found_after_a_decoder_that_hides_it(tmp_path, 
     with av.open(str(path)) as container:
         start = [packet.pos for packet in container.demux() if packet.is_keyframe][1] + 6 * 188
     with Video(path) as video:
-        assert video.confirms(21)
+        assert video.confirms_complete(21)
     content = path.read_bytes()
     path.write_bytes(content[:start] + fill + content[start + 376 :])
     with Video(path) as video, suppress(InputError):
-        assert not video.confirms(21)
+        assert not video.confirms_complete(21)
     with pytest.raises(InputError, match=f"{name} is damaged"):
         count_frames(path)
 

@@ -5,10 +5,9 @@ import pytest
 
 from edgekit.errors import InputError
 from edgekit.media.cameras import parse_camera
-from edgekit.video import readers
+from edgekit.video import feeds
 from edgekit.video.decoders import process
-from edgekit.video.decoders.elements import converter_for, is_avoided
-from edgekit.video.decoders.requests import for_gstreamer
+from edgekit.video.decoders.requests import converter_pipeline, gstreamer_request, is_avoided
 from tests.support.videos import write_video
 from tests.video.rig import numbered, own_port, require_gstreamer, watching, write_clip
 
@@ -20,11 +19,11 @@ COLOUR = (40, 200, 30)
 def first_event(detector, monkeypatch, address, source):
     """Of a camera whose source element is replaced by this description."""
     require_gstreamer()
-    request = for_gstreamer(parse_camera(address))
+    request = gstreamer_request(parse_camera(address))
     assert request["properties"] in ({"sensor-id": 1}, {"device": "/dev/video1"})
     description = f"{source} ! {request['description'].partition(' ! ')[2].replace('(memory:NVMM)', '')}"
-    monkeypatch.setattr(readers, "is_jetson", lambda: True)
-    monkeypatch.setattr(readers, "for_gstreamer", lambda _: request | {"description": description, "properties": {}})
+    monkeypatch.setattr(feeds, "is_jetson", lambda: True)
+    monkeypatch.setattr(feeds, "gstreamer_request", lambda _: request | {"description": description, "properties": {}})
     with watching(detector, address, timeout=60) as events:
         return next(events)
 
@@ -57,7 +56,7 @@ def test_grey_cameras_of_8_and_16_bits(detector, monkeypatch):
     assert first_event(detector, monkeypatch, "usb://1?size=128x96", white).frame.min() >= 235
     counts = "videotestsrc is-live=true pattern=solid-color foreground-color=0xff102031"
     counts += " ! video/x-raw,format=ARGB64 ! videoconvert ! video/x-raw,format=GRAY16_LE ! identity"
-    assert "--thermal" in first_event(detector, monkeypatch, "usb://1?size=128x96&format=y16", counts).outage
+    assert "thermal=" in first_event(detector, monkeypatch, "usb://1?size=128x96&format=y16", counts).outage
 
 
 def test_a_motion_jpeg_file_keeps_its_full_range(detector, tmp_path, decoder):
@@ -68,9 +67,11 @@ def test_a_motion_jpeg_file_keeps_its_full_range(detector, tmp_path, decoder):
 
 
 def test_nvidias_elements_get_only_what_they_handle():
-    assert converter_for(True, "NV12").startswith("nvvidconv ! capsfilter")
-    assert converter_for(True, "GRAY8").startswith("nvvidconv ! video/x-raw,format=GRAY8 ! videoconvert")
-    assert not any("nvvidconv" in converter_for(False, one) for one in ("I420", "YUY2", "RGB", "GRAY8", "GRAY16_LE"))
+    assert converter_pipeline(True, "NV12").startswith("nvvidconv ! capsfilter")
+    assert converter_pipeline(True, "GRAY8").startswith("nvvidconv ! video/x-raw,format=GRAY8 ! videoconvert")
+    assert not any(
+        "nvvidconv" in converter_pipeline(False, one) for one in ("I420", "YUY2", "RGB", "GRAY8", "GRAY16_LE")
+    )
     decoders = ("nvv4l2decoder", "nvjpegdec", "jpegdec")
     assert [is_avoided(name, "image/jpeg") for name in decoders] == [True, True, False]
     assert not is_avoided("nvv4l2decoder", "video/x-h264")
@@ -86,9 +87,10 @@ def test_a_decoder_gets_no_display(detector, monkeypatch):
 
 
 def test_without_bindings_ffmpeg_decodes_and_says_so(detector, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(readers, "is_jetson", lambda: True)
-    monkeypatch.setattr(process, "python_for", lambda _: [process.sys.executable, "-S", "-E"])
-    monkeypatch.setattr(readers, "has_gstreamer", process.has_gstreamer.__wrapped__)
+    monkeypatch.setattr(feeds, "is_jetson", lambda: True)
+    (tmp_path / "gi.py").write_text("raise ModuleNotFoundError(name='gi')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(feeds, "has_gstreamer", process.has_gstreamer.__wrapped__)
     (event,) = detector.watch(write_clip(tmp_path / "a.mp4", [numbered(0)]))
     assert (event.detections.labels, "python3-gi" in caplog.text) == (["red"], True)
     with pytest.raises(InputError, match="python3-gi"):

@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from edgekit.video import feed
+from edgekit.video import feeds
 from tests.support.backends import ON_A_GPU, detector_on
 from tests.video.rig import PATIENCE, eventually, numbered, own_port, watching, write_clip
 
@@ -45,7 +45,7 @@ def failures(detector):
 
 
 def test_a_thousand_failed_opens_leave_nothing(detector, decoder, monkeypatch):
-    monkeypatch.setattr(feed, "FIRST_DELAY", 0)
+    monkeypatch.setattr(feeds, "FIRST_DELAY", 0)
     with own_port() as url:
         with watching(detector, [url] * 4, timeout=PATIENCE, decoder=decoder) as events:
             assert len({next(events).camera for _ in range(4)}) == 4
@@ -59,7 +59,7 @@ def test_a_thousand_failed_opens_leave_nothing(detector, decoder, monkeypatch):
 
 
 def test_retries_back_off(detector, monkeypatch):
-    monkeypatch.setattr(feed, "FIRST_DELAY", 0.01)
+    monkeypatch.setattr(feeds, "FIRST_DELAY", 0.01)
     with own_port() as url, watching(detector, url, timeout=PATIENCE):
         eventually(lambda: failures(detector))
         start, first = time.monotonic(), failures(detector)

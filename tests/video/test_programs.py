@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from edgekit.errors import InputError
-from edgekit.video.saving import Saver
+from edgekit.video.saving import ResultSaver
 from edgekit.video.video_file import Video
 from tests.support.backends import ON_A_GPU
 from tests.support.cli import run_cli
@@ -124,7 +124,7 @@ def test_a_terminal_shows_progress_while_results_go_to_a_pipe(toy, tmp_path):
 
 
 def test_a_recording_keeps_true_times_and_another_size_starts_a_new_file(tmp_path):
-    saver, times = Saver(tmp_path), [500.0, 500.1, 502.5, 502.6]
+    saver, times = ResultSaver(tmp_path), [500.0, 500.1, 502.5, 502.6]
     for time in times:
         saver.save_frame("door", Path("door"), np.zeros((63, 95, 3), np.uint8), time)
     saver.save_frame("door", Path("door"), np.zeros((32, 48, 3), np.uint8), 503)
@@ -163,7 +163,7 @@ def test_a_full_disk_leaves_a_video_that_plays_or_none(tmp_path, share, least):
     frames = np.random.default_rng(0).integers(0, 256, (45, 64, 96, 3), np.uint8)
 
     def record(folder):
-        with closing(Saver(folder)) as saver:
+        with closing(ResultSaver(folder)) as saver:
             for number, frame in enumerate(frames):
                 saver.save_frame("door", Path("door"), frame, number / 10)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgekit.errors import InputError
-from edgekit.media.prefetch import load_ahead
+from edgekit.media.images import load_ahead
 from edgekit.video.video_file import Video
 from tests.support.videos import write_video
 

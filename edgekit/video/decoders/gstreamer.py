@@ -1,4 +1,4 @@
-"""A camera or a file through GStreamer, inside a decoder process. The system's Python may be the one that runs it."""
+"""Decoding a camera or a file through GStreamer, inside a decoder process that the system's Python may run."""
 
 import signal
 import sys
@@ -8,9 +8,9 @@ from typing import Any
 
 import gi
 
-from edgekit.video.decoders.elements import converter_for, is_avoided
-from edgekit.video.decoders.orientation import orientation_in
-from edgekit.video.decoders.wire import Kind, Sender
+from edgekit.video.bitstream import read_orientation
+from edgekit.video.decoders.decoder_worker import Message, MessageSender
+from edgekit.video.decoders.requests import converter_pipeline, is_avoided
 
 gi.require_version("Gst", "1.0")
 from gi.repository import GLib, Gst  # noqa: E402
@@ -25,12 +25,12 @@ _TRY, _SKIP = 0, 2  # answers to decodebin's autoplug-select
 _AS_STORED = (False, False, False)
 
 
-class _Video:
-    """Links decodebin's first video to the sink, by the converter that suits it, and follows its geometry."""
+class _VideoLinker:
+    """Links decodebin's first video to the sink through a suitable converter, and tracks its geometry."""
 
     def __init__(self, pipeline: Any, live: bool, full_range: bool) -> None:
         self._pipeline, self._live, self._full_range = pipeline, live, full_range
-        self._coded: Any = None  # the pad that feeds the decoder
+        self.decoder_input: Any = None  # a pad, once a decoder is chosen
         self._aspect, self._orientation = 1.0, _AS_STORED
         self.missing: str | None = None  # why the converter cannot be made
         self.undecodable: str | None = None  # the kind of a video that has no decoder
@@ -41,19 +41,15 @@ class _Video:
             decoder.connect("unknown-type", self._note_unknown),
         ]
 
-    @property
-    def has_decoder(self) -> bool:
-        return self._coded is not None
-
     def close(self) -> None:
-        """The handlers hold the pipeline, which would never be freed."""
+        """Disconnect the handlers, which would otherwise keep the pipeline alive."""
         for handler in self._handlers:
             self._pipeline.get_by_name("decoder").disconnect(handler)
-        self._coded = None
+        self.decoder_input = None
 
     def geometry(self, raw: Any) -> tuple[float, bool, bool, bool]:
-        """The pixel aspect is read before the decoder, which may drop it. Those caps may be ahead, at another size."""
-        caps = self._coded and self._coded.get_current_caps()
+        """Return the Geometry's fields. A decoder may drop the pixel aspect, so use its input's if sizes match."""
+        caps = self.decoder_input and self.decoder_input.get_current_caps()
         stated = caps.get_structure(0) if caps else raw
         if not stated.has_field("width") or _size(stated) == _size(raw):
             field = "pixel-aspect-ratio"
@@ -65,14 +61,14 @@ class _Video:
         media = caps.get_structure(0).get_name()
         if is_avoided(factory.get_name(), media):
             return _SKIP
-        if {"Decoder", "Video"} <= set(factory.get_metadata("klass").split("/")) and self._coded is None:
-            self._coded = pad.get_target()  # decodebin's own pad moves on to the decoder's output
+        if {"Decoder", "Video"} <= set(factory.get_metadata("klass").split("/")) and self.decoder_input is None:
+            self.decoder_input = pad.get_target()  # decodebin's own pad moves on to the decoder's output
             if self._live and media in ("video/x-h264", "video/x-h265"):
-                self._coded.add_probe(Gst.PadProbeType.BUFFER, self._read_orientation)
+                self.decoder_input.add_probe(Gst.PadProbeType.BUFFER, self._read_orientation)
         return _TRY
 
     def _note_unknown(self, _: Any, pad: Any, caps: Any) -> None:
-        """decodebin reports no error for it if the sound can be decoded."""
+        """Record a video that has no decoder. decodebin reports no error for it if the sound can be decoded."""
         if (media := caps.get_structure(0).get_name()).startswith("video/"):
             self.undecodable = media
 
@@ -81,7 +77,9 @@ class _Video:
         if not buffer.has_flags(Gst.BufferFlags.DELTA_UNIT):
             caps = pad.get_current_caps().get_structure(0)
             hevc, delimited = caps.get_name() == "video/x-h265", caps.get_string("stream-format") == "byte-stream"
-            self._orientation = orientation_in(buffer.extract_dup(0, buffer.get_size()), hevc, delimited) or _AS_STORED
+            self._orientation = (
+                read_orientation(buffer.extract_dup(0, buffer.get_size()), hevc, delimited) or _AS_STORED
+            )
         return Gst.PadProbeReturn.OK
 
     def _link(self, _: Any, pad: Any) -> None:
@@ -89,7 +87,7 @@ class _Video:
         if not caps.get_structure(0).get_name().startswith("video/") or sink.get_static_pad("sink").is_linked():
             return
         nvmm, raw = caps.get_features(0).contains("memory:NVMM"), caps.get_structure(0)
-        steps = converter_for(nvmm, raw.get_string("format"), raw.get_string("colorimetry"), self._full_range)
+        steps = converter_pipeline(nvmm, raw.get_string("format"), raw.get_string("colorimetry"), self._full_range)
         try:
             converter = Gst.parse_bin_from_description_full(steps, True, None, Gst.ParseFlags.FATAL_ERRORS)
         except GLib.Error as error:
@@ -102,9 +100,12 @@ class _Video:
 
 
 def decode(
-    sender: Sender, description: str, properties: dict[str, Any], live: bool, full_range: bool = False
-) -> tuple[Kind, str]:
-    """`properties` are the source element's. Set this way, they are never parsed as a part of the pipeline."""
+    sender: MessageSender, description: str, properties: dict[str, Any], live: bool, full_range: bool = False
+) -> tuple[Message, str]:
+    """Send a source's frames until it ends or fails, and return the last message with its text.
+
+    `properties` are set on the source element, so that they are never parsed as a part of the pipeline.
+    """
     whole = f"{description} ! decodebin name=decoder {_SINK} drop={str(live).lower()}"
     try:
         pipeline = Gst.parse_launch_full(whole, None, Gst.ParseFlags.FATAL_ERRORS)
@@ -112,22 +113,22 @@ def decode(
         return _unusable(error.message)
     for name, value in properties.items():
         pipeline.get_by_name("source").set_property(name, value)
-    video = _Video(pipeline, live, full_range)
+    linker = _VideoLinker(pipeline, live, full_range)
     try:
-        return _play(pipeline, video, sender, live)
+        return _play(pipeline, linker, sender, live)
     finally:
         pipeline.set_state(Gst.State.NULL)
-        video.close()
+        linker.close()
 
 
-def _unusable(reason: str) -> tuple[Kind, str]:
-    return Kind.UNUSABLE, (
+def _unusable(reason: str) -> tuple[Message, str]:
+    return Message.UNUSABLE, (
         f"GStreamer cannot make its pipeline: {reason}. Install gstreamer1.0-plugins-good, -bad and, on a Jetson,"
         " nvidia-l4t-gstreamer; or choose the decoder 'ffmpeg'."
     )
 
 
-def _play(pipeline: Any, video: _Video, sender: Sender, live: bool) -> tuple[Kind, str]:
+def _play(pipeline: Any, linker: _VideoLinker, sender: MessageSender, live: bool) -> tuple[Message, str]:
     sink, bus, receiving = pipeline.get_by_name("sink"), pipeline.get_bus(), threading.Event()
 
     def first_data(*_: object) -> Any:
@@ -141,19 +142,19 @@ def _play(pipeline: Any, video: _Video, sender: Sender, live: bool) -> tuple[Kin
         sample = sink.emit("try-pull-sample", _POLL)
         if receiving.is_set():
             receiving.clear()
-            sender.say(Kind.RECEIVING)
+            sender.send(Message.RECEIVING)
         if sample:
-            _send(sample, video, sender, _arrival(pipeline) if live else _position(sample))
-        elif video.missing:
-            return _unusable(video.missing)
-        elif video.undecodable and not video.has_decoder:
-            return Kind.FAILED, f"No decoder for {video.undecodable} is installed"
+            _send(sample, linker, sender, _arrival(pipeline) if live else _position(sample))
+        elif linker.missing:
+            return _unusable(linker.missing)
+        elif linker.undecodable and linker.decoder_input is None:
+            return Message.FAILED, f"No decoder for {linker.undecodable} is installed"
         elif ended:
-            return Kind.ENDED, ""
+            return Message.ENDED, ""
         # This also empties the bus, which would otherwise grow for ever.
         if message := bus.timed_pop_filtered(0 if sample else Gst.MSECOND, Gst.MessageType.ERROR | Gst.MessageType.EOS):
-            if message.type == Gst.MessageType.ERROR and not video.missing:
-                return Kind.FAILED, message.parse_error()[0].message  # its debugging text may quote the URL
+            if message.type == Gst.MessageType.ERROR and not linker.missing:
+                return Message.FAILED, message.parse_error()[0].message  # its debugging text may quote the URL
             ended = True
 
 
@@ -171,13 +172,13 @@ def _size(caps: Any) -> tuple[int, int]:
     return caps.get_int("height")[1], caps.get_int("width")[1]
 
 
-def _send(sample: Any, video: _Video, sender: Sender, seconds: float) -> None:
+def _send(sample: Any, linker: _VideoLinker, sender: MessageSender, seconds: float) -> None:
     buffer, caps = sample.get_buffer(), sample.get_caps().get_structure(0)
     if buffer.has_flags(Gst.BufferFlags.CORRUPTED):
         return
     color, channels, bits = ("bgrx", 4, 8) if caps.get_string("format") == "BGRx" else ("gray", 1, 16)
     _, memory = buffer.map(Gst.MapFlags.READ)
     try:
-        sender.frame(memory.data, (*_size(caps), channels), color, bits, seconds, video.geometry(caps))
+        sender.send_frame(memory.data, (*_size(caps), channels), color, bits, seconds, linker.geometry(caps))
     finally:
         buffer.unmap(memory)

@@ -1,4 +1,4 @@
-"""The application's end of a decoder process."""
+"""Starting a decoder process, receiving its frames, and replacing it when it hangs, crashes or leaks."""
 
 import json
 import mmap
@@ -17,38 +17,37 @@ from typing import IO, Any
 
 import numpy as np
 
-import edgekit
+from edgekit.device.children import run_python, start_python
 from edgekit.errors import EdgekitError
 from edgekit.media.cameras import holds_address
+from edgekit.video.decoders.decoder_worker import FRAME, HEADER, Message
 from edgekit.video.decoders.requests import Request
-from edgekit.video.decoders.wire import FRAME, HEADER, Kind
-from edgekit.video.geometry import Geometry
-from edgekit.video.pictures import Decoded, Picture
+from edgekit.video.pictures import DecodedFrame, Geometry, Picture
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # has the distribution's GStreamer bindings, which a virtual environment may lack
-MOST_ATTEMPTS = 100  # by one process, so that what failed opens leak is given back
-MOST_GROWTH = 256 << 20  # bytes that a process may gain once it has settled
-FRAMES_BETWEEN_WEIGHINGS = 300
+MAX_ATTEMPTS = 100  # then the process is replaced, which frees whatever its failed attempts leaked
+MAX_GROWTH = 256 << 20  # bytes that a process may gain once it has settled
+MEMORY_CHECK_INTERVAL = 300  # frames
 KEY_FRAME_SECONDS = 20  # a camera may send them this rarely, and nothing can be decoded before one
 _START_SECONDS = 120  # GStreamer's first start scans every plugin
 _STOP_SECONDS = 2
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
-_MAIN = (
-    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"  # not the working folder
-    " from edgekit.video.decoders.worker import main; main(*sys.argv[2:])"
-)
+_MAIN = "from edgekit.video.decoders.decoder_worker import main; main(*sys.argv[1:])"
 
 
 class SourceError(Exception):
-    """This attempt is over, and a later one may work."""
+    """An attempt to read a source failed. A later one may work."""
 
 
 class DecoderError(SourceError):
-    """The fault is not the source's."""
+    """The decoder process failed, and the source may be fine."""
 
 
 class DecoderProcess:
-    """One thread reads; any thread may call `interrupt`. The request goes by a socket, so `ps` shows no password."""
+    """The parent's handle on a decoder process. One thread reads, and any thread may call `interrupt`.
+
+    The request is sent over a socket, so that `ps` shows no password.
+    """
 
     def __init__(self, library: str, request: Request, timeout: float) -> None:
         self._library, self._request, self._timeout = library, request, timeout
@@ -57,8 +56,8 @@ class DecoderProcess:
         self._child: subprocess.Popen[bytes] | None = None
         self._attempts = 0
 
-    def pictures(self, **settings: Any) -> Generator[Decoded, None, None]:
-        """One attempt: the frames until the source ends, or a SourceError."""
+    def pictures(self, **settings: Any) -> Generator[DecodedFrame, None, None]:
+        """Open the source once and yield its frames until it ends. A failure raises SourceError."""
         count, reusable = 0, False
         try:
             if self._child is None:
@@ -68,23 +67,23 @@ class DecoderProcess:
             self._connection.sendall(json.dumps(self._request | settings).encode() + b"\n", _NO_SIGPIPE)
             while True:
                 kind, content = self._receive()
-                if kind == Kind.RECEIVING and not count:
+                if kind == Message.RECEIVING and not count:
                     seconds = self._timeout + KEY_FRAME_SECONDS
                     self._wait_at_most(seconds, f"It sent no frame that can be decoded in {seconds:g} s")
-                elif kind == Kind.FRAME:
+                elif kind == Message.FRAME:
                     if not count:
                         self._wait_at_most(self._timeout, f"It sent no frame for {self._timeout:g} s")
                     count += 1
                     yield content
-                    if count % FRAMES_BETWEEN_WEIGHINGS == 0:
-                        self._check_growth(settled=count > FRAMES_BETWEEN_WEIGHINGS)
-                elif kind in (Kind.ENDED, Kind.FAILED):
-                    reusable = not count and self._attempts < MOST_ATTEMPTS
-                    if kind == Kind.FAILED:
+                    if count % MEMORY_CHECK_INTERVAL == 0:
+                        self._check_growth(settled=count > MEMORY_CHECK_INTERVAL)
+                elif kind in (Message.ENDED, Message.FAILED):
+                    reusable = not count and self._attempts < MAX_ATTEMPTS
+                    if kind == Message.FAILED:
                         raise SourceError(content)
                     return
         except TimeoutError:
-            raise SourceError(self._silence) from None
+            raise SourceError(self._timeout_message) from None
         except (EOFError, ConnectionError):
             raise DecoderError(f"Its decoder stopped, with status {self.close()}") from None
         except OSError as error:
@@ -101,6 +100,7 @@ class DecoderProcess:
                 self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> int | None:
+        """Stop the process, and return its exit status if it was running."""
         with self._lock:
             child, self._child = self._child, None
         if child is None:
@@ -114,7 +114,6 @@ class DecoderProcess:
             return child.wait()
 
     def _start(self) -> None:
-        python = python_for(self._library)
         with self._lock, ExitStack() as ours:
             if self._interrupted:
                 raise EOFError
@@ -123,8 +122,11 @@ class DecoderProcess:
             ours.enter_context(self._connection)
             with theirs:
                 theirs.setblocking(True)  # whatever default timeout the application has set
-                self._child = subprocess.Popen(
-                    [*python, "-c", _MAIN, Path(edgekit.__file__).parent.parent, self._library, str(self._memory)],
+                self._child = start_python(
+                    _MAIN,
+                    f"{__package__}.{self._library}",
+                    str(self._memory),
+                    other_python=_other_python(self._library),
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,  # the libraries' logs quote URLs
@@ -137,18 +139,18 @@ class DecoderProcess:
         self._wait_at_most(_START_SECONDS, "Its decoder did not start")
         self._receive()
 
-    def _wait_at_most(self, seconds: float, silence: str) -> None:
-        self._silence = silence
+    def _wait_at_most(self, seconds: float, message: str) -> None:
+        self._timeout_message = message
         self._connection.settimeout(seconds)
 
     def _receive(self) -> tuple[int, Any]:
         kind, length = HEADER.unpack(self._read(HEADER.size))
         content = self._read(length)
-        if kind == Kind.UNUSABLE:
+        if kind == Message.UNUSABLE:
             raise EdgekitError(content.decode())
-        return kind, self._copy_frame(content) if kind == Kind.FRAME else content.decode()
+        return kind, self._copy_frame(content) if kind == Message.FRAME else content.decode()
 
-    def _copy_frame(self, description: bytes) -> Decoded:
+    def _copy_frame(self, description: bytes) -> DecodedFrame:
         color, bits, rows, columns, channels, size, time, *geometry = FRAME.unpack(description)
         content = np.empty(size, np.uint8)
         os.preadv(self._memory, [content.data], 0)
@@ -156,7 +158,7 @@ class DecoderProcess:
         values = content.view(np.uint16) if bits > 8 else content
         pixels = values.reshape(rows, -1, channels)[:, :columns]  # rows may be padded
         picture = Picture(pixels[..., 0] if channels == 1 else pixels, color.rstrip(b"\0").decode(), time)
-        return Decoded(picture, Geometry(*geometry), bits)
+        return DecodedFrame(picture, Geometry(*geometry), bits)
 
     def _read(self, size: int) -> bytes:
         content = b""
@@ -172,26 +174,24 @@ class DecoderProcess:
         resident = int(statm.read_text().split()[1]) * mmap.PAGESIZE
         if not settled:
             self._settled_size = resident
-        elif resident - self._settled_size > MOST_GROWTH:
-            raise DecoderError(f"Its decoder grew by more than {MOST_GROWTH >> 20} MB")
+        elif resident - self._settled_size > MAX_GROWTH:
+            raise DecoderError(f"Its decoder grew by more than {MAX_GROWTH >> 20} MB")
 
 
-def python_for(library: str) -> list[str]:
-    """The command of the Python that decodes with this library."""
-    foreign = library == "gstreamer" and not find_spec("gi") and Path(SYSTEM_PYTHON).exists()
-    return [SYSTEM_PYTHON, "-E"] if foreign else [sys.executable]
+def _other_python(library: str) -> str | None:
+    """Return the system's Python if this library needs it, or None if our own will do."""
+    return SYSTEM_PYTHON if library == "gstreamer" and not find_spec("gi") and Path(SYSTEM_PYTHON).exists() else None
 
 
 @cache
 def has_gstreamer() -> bool:
-    """Whether its bindings load."""
-    check = "import sys; del sys.path[0]; import gi; gi.require_version('Gst', '1.0')"
-    command = [*python_for("gstreamer"), "-c", check]
-    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=_environment()).returncode
+    """Return whether GStreamer's Python bindings load."""
+    check = "import gi; gi.require_version('Gst', '1.0')"
+    return not run_python(check, env=_environment(), other_python=_other_python("gstreamer")).returncode
 
 
 def _environment() -> dict[str, str]:
-    """Without cameras' addresses, which `ps e` would show, and DISPLAY, by which `ssh -X` breaks NVIDIA's elements."""
+    """Omit cameras' addresses, which `ps e` would show, and DISPLAY, which breaks NVIDIA's elements under `ssh -X`."""
     # A search path such as /lib:/opt:/home/me@work looks like an address with a password.
     kept = {name: value for name, value in os.environ.items() if value.startswith("/") or not holds_address(value)}
     kept.pop("DISPLAY", None)

@@ -1,9 +1,13 @@
-"""What a decoder process is asked to open."""
+"""The FFmpeg options and GStreamer pipelines that open each kind of source.
+
+The system's Python may import this, so it uses only the standard library.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from edgekit.media.cameras import Camera
+if TYPE_CHECKING:
+    from edgekit.media.cameras import Camera
 
 Request = dict[str, Any]
 
@@ -17,9 +21,13 @@ _GSTREAMER_RTSP = (
     "rtspsrc name=source protocols=tcp latency=0 ! application/x-rtp,media=video"
     " ! queue name=backlog max-size-buffers=0 max-size-time=0 max-size-bytes=0"
 )
+_BGRX = "capsfilter caps=video/x-raw,format=BGRx"
+# A colorimetry is RANGE:MATRIX:TRANSFER:PRIMARIES, where 0 is unknown.
+_BT601, _YUV_OF_UNKNOWN_RANGE = "0:4:0:0", ("0:3:", "0:4:", "0:6:")
 
 
-def for_ffmpeg(camera: Camera) -> Request:
+def ffmpeg_request(camera: "Camera") -> Request:
+    """Return the arguments with which the FFmpeg decoder opens a camera."""
     if camera.kind == "rtsp":
         return {"target": camera.target, "layout": "rtsp", "options": _FFMPEG_RTSP}
     options = {
@@ -31,8 +39,8 @@ def for_ffmpeg(camera: Camera) -> Request:
     return {"target": camera.target, "layout": "v4l2", "options": chosen | {"analyzeduration": "1"}}
 
 
-def for_gstreamer(source: Camera | Path) -> Request:
-    """The pipeline up to its decoder. Only numbers go into the description."""
+def gstreamer_request(source: "Camera | Path") -> Request:
+    """Return the arguments with which the GStreamer decoder opens a source. Only numbers go into the pipeline text."""
     if isinstance(source, Path):
         return {"description": "filesrc name=source", "properties": {"location": str(source)}, "live": False}
     mode = ",width={},height={}".format(*source.size) if source.size else ""
@@ -46,3 +54,31 @@ def for_gstreamer(source: Camera | Path) -> Request:
         description = f"v4l2src name=source ! {_GSTREAMER_FORMATS[source.format]}{mode}"
         properties = {"device": source.target}
     return {"description": description, "properties": properties, "live": True}
+
+
+def converter_pipeline(
+    nvmm: bool, pixel_format: str | None, colorimetry: str | None = None, full_range: bool = False
+) -> str:
+    """Return the elements that convert decoded frames to BGRx, or to 16-bit grey.
+
+    `nvmm` means that the frames are in a Jetson's video memory, and nvvidconv is used only then. It takes any YUV in
+    system memory for limited-range BT.601, lacks RGB and 16-bit grey, and cannot make BGRx from grey.
+    """
+    if nvmm and pixel_format == "GRAY8":
+        return f"nvvidconv ! video/x-raw,format=GRAY8 ! videoconvert ! {_BGRX}"
+    if nvmm:
+        return f"nvvidconv ! {_BGRX}"
+    if pixel_format in ("GRAY16_LE", "GRAY16_BE"):
+        return "videoconvert ! capsfilter caps=video/x-raw,format=GRAY16_LE"
+    # The H.264 parser drops the range unless all colour tags are set. videoconvert then guesses it: limited where
+    # there is no tag at all, and otherwise full.
+    colorimetry = colorimetry or (_BT601 if full_range else "")
+    if colorimetry.startswith(_YUV_OF_UNKNOWN_RANGE):
+        stated = f"{1 if full_range else 2}{colorimetry[1:]}"
+        return f'capssetter caps="video/x-raw,colorimetry=(string){stated}" ! videoconvert ! {_BGRX}'
+    return f"videoconvert ! {_BGRX}"
+
+
+def is_avoided(element: str, media: str) -> bool:
+    """Return whether to skip a decoder. NVIDIA's JPEG decoders need a parser, and stall on some cameras even then."""
+    return media == "image/jpeg" and element.startswith("nv")

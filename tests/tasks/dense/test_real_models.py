@@ -49,7 +49,7 @@ def counted(network, pairs):
 def test_lw_irstnet_keeps_its_iou_and_every_target(data, tmp_path):
     """Calibrated on every other image, since there are no others."""
     images, masks = data / "thermal/images", data / "thermal/masks"
-    pairs, _ = pair_masks(images, masks)
+    pairs = pair_masks(images, masks)
     (tmp_path / "calib").mkdir()
     for image, _ in pairs[::2]:
         shutil.copy(image, tmp_path / "calib")
@@ -93,7 +93,7 @@ def test_stnet_runs_the_same_way(tmp_path):
             cv2.imwrite(str(tmp_path / f"{folder}-masks" / f"{seed}.png"), mask * np.uint8(255))
     options = {"task": "segment", "thermal": (7000, 8000), "build": False}
     bundle = edgekit.convert(source, tmp_path / "int8", "int8", tmp_path / "calib", **options)
-    pairs, _ = pair_masks(tmp_path / "images", tmp_path / "images-masks")
+    pairs = pair_masks(tmp_path / "images", tmp_path / "images-masks")
     half, int8 = (score_targets(counted(as_on_a_gpu(bundle, precision), pairs)) for precision in ("fp16", "int8"))
     print(bundle.manifest.report["int8_rows"], half, int8, sep="\n")
     assert half.iou > 0.8

@@ -43,7 +43,7 @@ def test_an_empty_map_changes_nothing():
     assert_same(MemoryMap(GROUND).update(at((3, 3))), at((3, 3)))
 
 
-def test_raised_confidences_keep_their_order_within_one():
+def test_boosted_confidences_keep_their_order_within_one():
     memory, found = MemoryMap(GROUND), at(*[(3, 3)] * 4, confidence=[1, 0.9, 0.6, 0.4])
     memory.update(found)
     raised = memory.update(found).confidence

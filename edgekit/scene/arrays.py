@@ -1,6 +1,5 @@
-"""Checks of what callers pass, and the packages of the `scene` extra."""
+"""Checking the numbers, arrays and points that callers pass to the scene classes."""
 
-import importlib
 import math
 import numbers
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from edgekit.errors import InputError, needing_extras
+from edgekit.errors import InputError
 
 Array = NDArray[np.float64]
 
 
 def positive(name: str, value: Any) -> float:
+    """Return a finite number above 0 as a float, or raise InputError."""
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise InputError(f"{name} is {value!r}. Pass a number above 0.")
     return float(value)
 
 
 def shaped(name: str, values: ArrayLike, *shape: int | None) -> Array:
-    """Finite numbers of this shape, in which None stands for any length."""
+    """Return an array of finite numbers of this shape, in which None stands for any length, or raise InputError."""
     array = _numbers(name, values)
     if array.ndim != len(shape) or any(size not in (None, had) for size, had in zip(shape, array.shape, strict=True)):
         raise InputError(f"{name} has the shape {array.shape}. Pass the shape {str(shape).replace('None', 'N')}.")
@@ -30,16 +30,11 @@ def shaped(name: str, values: ArrayLike, *shape: int | None) -> Array:
 
 
 def coordinates(values: ArrayLike, axes: int = 2) -> Array:
-    """Each axis of one point, or of an array of points. NaN stands for no point, and passes through."""
+    """Return one point, or an array of points, with the coordinate axis first. NaN passes through."""
     array = _numbers("The points", values)
     if array.shape[-1:] != (axes,):
         raise InputError(f"The points have the shape {array.shape}. Pass {axes} coordinates along the last axis.")
     return array.transpose(-1, *range(array.ndim - 1))
-
-
-def extra(package: str) -> Any:
-    with needing_extras():
-        return importlib.import_module(package)
 
 
 def _numbers(name: str, values: ArrayLike) -> Array:

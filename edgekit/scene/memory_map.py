@@ -3,31 +3,51 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.errors import InputError
-from edgekit.runtime.detector import Detector
-from edgekit.scene.arguments import Array, positive, shaped
+from edgekit.scene.arrays import Array, positive, shaped
 from edgekit.scene.ground import Ground, Pose
 from edgekit.tasks.detection.decode import Candidates
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.nms import suppress
+from edgekit.tasks.task import CallOptions
 
 MAX_CELLS_A_SIDE = 2048
-_KNEE = 0.9  # above this, raised confidences are squeezed so that they keep their order and stay within 1
-_FORGOTTEN = 1e-6  # less is dropped: left to fade, it would end as slow subnormal numbers
+_KNEE = 0.9  # above this, boosted confidences are squeezed so that they keep their order and stay within 1
+_MIN_VALUE = 1e-6  # smaller values become 0, or they would decay into slow subnormal numbers
+
+
+class CandidateSource(Protocol):
+    """The part of `edgekit.Detector` that a MemoryMap uses."""
+
+    @property
+    def options(self) -> CallOptions:
+        """The threshold and NMS settings."""
+
+    def candidates(self, frame: Any, color: str, conf: float) -> Detections:
+        """Return the boxes before NMS."""
 
 
 class MemoryMap:
-    """The method of Quan et al., "Robust Single-Cam Surround View Object Detection and Localization Using Memory Maps".
+    """A map around the platform that scrolls with it by whole cells. Use one for each camera, on one thread.
 
-    A square of `size` around the platform, in cells of `cell`, both in the ground's unit. It keeps the world's axes and
-    scrolls by whole cells. `half_life` is in frames, and None never forgets. With `class_ids`, other classes neither
-    mark the map nor are changed by it. One map serves one camera, in one thread.
+    From Quan et al., "Robust Single-Cam Surround View Object Detection and Localization Using Memory Maps".
+
+    Args:
+        ground: How the camera sees the ground.
+        cell: A cell's side, in the ground's unit.
+        size: The map's side, in the same unit.
+        boost: The factor on confidence where objects have been, and the divisor elsewhere.
+        half_life: The frames in which a mark fades to half. None never forgets.
+        class_ids: The classes that mark the map and are changed by it. None means all.
+
+    Raises:
+        InputError: `boost` is below 1, or the map would not have 8 to 2,048 cells a side.
     """
 
     def __init__(
@@ -46,23 +66,23 @@ class MemoryMap:
         if not 8 <= side <= MAX_CELLS_A_SIDE:
             raise InputError(f"The map has {side:g} cells a side. Choose size and cell for 8 to {MAX_CELLS_A_SIDE}.")
         self._side = round(side)
-        self._kept = 1.0 if half_life is None else 0.5 ** (1 / positive("half_life", half_life))
+        self._decay = 1.0 if half_life is None else 0.5 ** (1 / positive("half_life", half_life))
         self._class_ids = None if class_ids is None else shaped("class_ids", list(class_ids), None).astype(np.int64)
-        self._evidence = np.zeros((self._side, self._side))  # summed confidence, by y and x
+        self._grid = np.zeros((self._side, self._side))  # summed confidence, by y and x
         self._corner = (-(self._side // 2),) * 2  # the world's cell at index (0, 0), as x and y
 
     @property
     def values(self) -> Array:
-        """The map by y and x, shifted to a mean of 0.5. Confidence is raised where it is above that."""
-        return self._evidence - self._evidence.mean() + 0.5
+        """The map by y and x, shifted to a mean of 0.5. Confidence is boosted where it is above that."""
+        return self._grid - self._grid.mean() + 0.5
 
     @property
     def corner(self) -> Array:
         """Where `values[0, 0]` starts in the world."""
         return np.array(self._corner) * self._cell
 
-    def detect(self, detector: Detector, frame: Any, pose: Pose | None = None, color: str = "bgr") -> Detections:
-        """What `detector(frame)` does, with the map's say before the threshold and NMS."""
+    def detect(self, detector: CandidateSource, frame: Any, pose: Pose | None = None, color: str = "bgr") -> Detections:
+        """Detect as `detector(frame)` does, with confidences adjusted by `update` before the threshold and NMS."""
         options = detector.options
         found = self.update(detector.candidates(frame, color, options.conf / self._boost), pose)
         found = found[found.confidence > options.conf]
@@ -72,15 +92,15 @@ class MemoryMap:
         return replace(found, truncated=found.truncated or len(survivors) > len(found))
 
     def update(self, candidates: Detections, pose: Pose | None = None) -> Detections:
-        """One frame's candidates, in their order, with adjusted confidences. Then the map takes in the original ones.
+        """Return one frame's candidates with adjusted confidences, and add their original confidences to the map.
 
-        `pose` is the platform's in the world, and a fixed camera needs none. What is off the map is left as it is.
+        `pose` is the platform's in the world, and a fixed camera needs none. Boxes off the map are left as they are.
         """
         places = self._ground.positions(candidates)
         if pose is not None:
             pose = Pose(*shaped("pose", pose, 3).tolist())
             places = pose.to_outer(places)
-            self._follow(pose)
+            self._scroll_to(pose)
         column, row = np.floor(places / self._cell).T - np.array(self._corner, float)[:, None]
         mapped = (np.minimum(column, row) >= 0) & (np.maximum(column, row) < self._side)
         if self._class_ids is not None:
@@ -88,30 +108,30 @@ class MemoryMap:
         cells, scores = (row * self._side + column)[mapped].astype(np.intp), candidates.confidence[mapped]
 
         confidence = candidates.confidence.copy()
-        if mean := self._evidence.mean():  # an empty map knows nothing either way
-            raised = np.interp(scores, (0, _KNEE / self._boost, 1), (0, _KNEE, 1))
-            confidence[mapped] = np.where(self._evidence.take(cells) >= mean, raised, scores / self._boost)
+        if mean := self._grid.mean():  # an empty map changes no confidence
+            boosted = np.interp(scores, (0, _KNEE / self._boost, 1), (0, _KNEE, 1))
+            confidence[mapped] = np.where(self._grid.take(cells) >= mean, boosted, scores / self._boost)
         self._remember(cells, scores)
         return replace(candidates, confidence=confidence)
 
     def _remember(self, cells: NDArray[np.intp], scores: NDArray[np.float32]) -> None:
-        self._evidence *= self._kept
+        self._grid *= self._decay
         if len(cells):
-            seen = np.bincount(cells, scores, self._evidence.size).reshape(self._evidence.shape)
-            self._evidence += cv2.boxFilter(seen, -1, (3, 3), normalize=False, borderType=cv2.BORDER_CONSTANT)
-        self._evidence *= self._evidence > _FORGOTTEN
+            seen = np.bincount(cells, scores, self._grid.size).reshape(self._grid.shape)
+            self._grid += cv2.boxFilter(seen, -1, (3, 3), normalize=False, borderType=cv2.BORDER_CONSTANT)
+        self._grid *= self._grid > _MIN_VALUE
 
-    def _follow(self, pose: Pose) -> None:
+    def _scroll_to(self, pose: Pose) -> None:
         x, y = (math.floor(place / self._cell) - self._side // 2 for place in pose[:2])
         if (x, y) != self._corner:
-            old_columns, new_columns = self._shared(x - self._corner[0])
-            old_rows, new_rows = self._shared(y - self._corner[1])
-            moved = np.zeros_like(self._evidence)
-            moved[new_rows, new_columns] = self._evidence[old_rows, old_columns]
-            self._evidence, self._corner = moved, (x, y)
+            old_columns, new_columns = self._overlap(x - self._corner[0])
+            old_rows, new_rows = self._overlap(y - self._corner[1])
+            moved = np.zeros_like(self._grid)
+            moved[new_rows, new_columns] = self._grid[old_rows, old_columns]
+            self._grid, self._corner = moved, (x, y)
 
-    def _shared(self, step: int) -> tuple[slice, slice]:
-        """The cells that stay on the map when it moves along one axis, as it was and as it will be."""
+    def _overlap(self, step: int) -> tuple[slice, slice]:
+        """Return the cells that stay on the map when it moves along one axis: their old indices and their new ones."""
         count = max(self._side - abs(step), 0)
         first, last = slice(0, count), slice(self._side - count, self._side)
         return (last, first) if step > 0 else (first, last)

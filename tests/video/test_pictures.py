@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from edgekit.compiler.calibration import load_calibration
-from edgekit.video.decoders.orientation import orientation_in
+from edgekit.video.bitstream import read_orientation
 from edgekit.video.video_file import Video
 from tests.support.cli import run_cli
 from tests.support.toys import picture
@@ -81,9 +81,9 @@ def test_both_decoders_read_every_orientation_message_alike(tmp_path, mirrored, 
         assert_shows(next(video.frames_at([1])), np.rot90(STORED[:: 1 - 2 * flipped, :: 1 - 2 * mirrored], turns))
     with Video(clip) as video:
         expected = next(video.decoded()).geometry[1:]
-    assert orientation_in(clip.read_bytes(), hevc=False, delimited=True) == expected
+    assert read_orientation(clip.read_bytes(), hevc=False, delimited=True) == expected
     unit = orientation_message(mirrored, flipped, turns, b"\x4e\1")
-    assert orientation_in(struct.pack(">I", len(unit)) + unit, hevc=True, delimited=False) == expected
+    assert read_orientation(struct.pack(">I", len(unit)) + unit, hevc=True, delimited=False) == expected
 
 
 def test_pixels_are_made_square_whoever_states_their_aspect(detector, tmp_path, decoder):

@@ -1,4 +1,4 @@
-"""Which of a model's classes is which of the labels'."""
+"""Matching a model's classes to a dataset's, by name."""
 
 import logging
 import re
@@ -6,8 +6,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from edgekit.errors import InputError
-from edgekit.evaluation.labels import Dataset
+from edgekit.errors import InputError, option
+from edgekit.evaluation.dataset import Dataset
 from edgekit.media.coco_names import COCO, coco_names
 
 log = logging.getLogger("edgekit")
@@ -33,11 +33,11 @@ _SYNONYMS = {
     "tennisracquet": "tennisracket",
     "tvmonitor": "tv",
 }
-_FIX = "Convert the model with --names, in the labels' words."
+_FIX = "Convert the model with {}, in the labels' words."
 
 
 def match_classes(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
-    """The labels' class id for each model class that has one. Only classes that have objects are matched."""
+    """Return the labels' class id for each model class that has one. Only classes that have objects are matched."""
     used = dataset.classes
     if not used:
         if dataset.crowd_only_classes:
@@ -47,13 +47,13 @@ def match_classes(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
         log.warning(
             "The score leaves out %d of the %d labelled classes, which have only crowds: %s."
             " If those are single objects, give them `iscrowd` 0.",
-            *(len(crowded), len(crowded) + len(used), _some(crowded)),
+            *(len(crowded), len(crowded) + len(used), _abbreviate(crowded)),
         )
     if dataset.names is None:
         if used[-1] >= len(names):
             raise InputError(
                 f"The labels use class {used[-1]}, and the model's classes end at {len(names) - 1}."
-                " Pass the labels' class names as --names."
+                f" Pass the labels' class names as {option('names')}."
             )
         log.info("The labels have no class names, so their class ids are taken to be the model's.")
         return {class_id: class_id for class_id in used}
@@ -61,27 +61,27 @@ def match_classes(names: Sequence[str], dataset: Dataset) -> dict[int, int]:
     if _are_placeholders(names) and not set(wanted.values()) <= set(names):
         names = _assumed_names(len(names), dataset.names, wanted)
     matched: dict[int, int] = {}
-    for spelling in (str, _loosely):
+    for spelling in (str, _normalise):
         ours = {class_id: name for class_id, name in enumerate(names) if class_id not in matched}
         pairs = _pair_up(ours, wanted, spelling)
         matched |= pairs
         for class_id in pairs.values():
             del wanted[class_id]
     if not matched:
-        raise InputError(
-            f"The model's classes ({_some(names)}) and the labels' ({_some([*wanted.values()])}) share no name. {_FIX}"
-        )
+        model, labels = _abbreviate(names), _abbreviate([*wanted.values()])
+        fix = _FIX.format(option("names"))
+        raise InputError(f"The model's classes ({model}) and the labels' ({labels}) share no name. {fix}")
     if wanted:
         log.warning(
             "The score leaves out %d of the %d labelled classes, which the model does not have: %s.",
-            *(len(wanted), len(used), _some([*wanted.values()])),
+            *(len(wanted), len(used), _abbreviate([*wanted.values()])),
         )
     return matched
 
 
-def has_cocos_names(names: Iterable[str]) -> bool:
-    """Whether all of COCO's 80 classes are among these."""
-    return set(map(_loosely, names)).issuperset(map(_loosely, COCO))
+def has_coco_names(names: Iterable[str]) -> bool:
+    """Return whether all of COCO's 80 classes are among these names."""
+    return set(map(_normalise, names)).issuperset(map(_normalise, COCO))
 
 
 def _pair_up(ours: Mapping[int, str], theirs: Mapping[int, str], spelling: Callable[[str], str]) -> dict[int, int]:
@@ -100,26 +100,27 @@ def _pair_up(ours: Mapping[int, str], theirs: Mapping[int, str], spelling: Calla
 
 
 def _assumed_names(count: int, listed: Mapping[int, str], used: Mapping[int, str]) -> Sequence[str]:
-    coco = set(map(_loosely, COCO))
-    # A one-class set says itself what a one-class model finds.
-    if count in _COCO_LAYOUTS and not count == len(listed) == 1 and coco.issuperset(map(_loosely, used.values())):
+    coco = set(map(_normalise, COCO))
+    # A one-class model on a one-class dataset finds that class, and not COCO's person.
+    if count in _COCO_LAYOUTS and not count == len(listed) == 1 and coco.issuperset(map(_normalise, used.values())):
         names, rule = coco_names(count) or COCO[:1], _COCO_LAYOUTS[count]
     elif count == len(listed):
         names, rule = tuple(listed[class_id] for class_id in sorted(listed)), "the labels' classes in order of id"
     else:
-        raise InputError(f"The model has {count} classes with no names, and the labels have {len(listed)}. {_FIX}")
+        fix = _FIX.format(option("names"))
+        raise InputError(f"The model has {count} classes with no names, and the labels have {len(listed)}. {fix}")
     log.warning("The model has no class names, so its classes are taken to be %s.", rule)
     return names
 
 
 def _are_placeholders(names: Sequence[str]) -> bool:
-    return all(_loosely(name) in (str(i), f"class{i}", f"label{i}") for i, name in enumerate(names))
+    return all(_normalise(name) in (str(i), f"class{i}", f"label{i}") for i, name in enumerate(names))
 
 
-def _loosely(name: str) -> str:
+def _normalise(name: str) -> str:
     joined = re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
     return _SYNONYMS.get(joined, joined)
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviate(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")

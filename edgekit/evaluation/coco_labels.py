@@ -1,27 +1,27 @@
-"""Labels in COCO's JSON format."""
+"""Reading labels in COCO's JSON format, and finding the images that they name."""
 
 import logging
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from edgekit.errors import InputError
-from edgekit.evaluation.labels import OVERHANG, Dataset, LabelledImage, Labels
-from edgekit.evaluation.locating import locate_images
+from edgekit.errors import InputError, option
+from edgekit.evaluation.dataset import OVERHANG, Dataset, LabelledImage, Labels, absolute_path, written_path
 from edgekit.media.files import read_text
+from edgekit.media.images import find_images
 
 log = logging.getLogger("edgekit")
 
 MAX_BYTES = 1 << 30
 
 _MAX_AREA = 1e10
-_FEWEST_CORNERS = 5
+_MIN_CORNER_BOXES = 5
 
 
 class _Image(msgspec.Struct):
@@ -49,12 +49,8 @@ class _Annotation(msgspec.Struct):
     keypoints: msgspec.Raw = msgspec.Raw()
 
     @property
-    def from_cvat(self) -> bool:
-        return isinstance(self.attributes, dict) and "occluded" in self.attributes
-
-    @property
     def rotation(self) -> float:
-        """In degrees, less any half turns."""
+        """The rotation in degrees, modulo 180, or NaN if it is not a number."""
         given = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
         try:
             return float(given or 0) % 180
@@ -74,7 +70,7 @@ class _Document(msgspec.Struct):
 
 
 def read_coco(file: str | os.PathLike[str], images: str | os.PathLike[str]) -> Dataset:
-    """Every image that the file lists must be in the folder `images`. Class ids are the file's category ids."""
+    """Read a COCO file, all of whose images must be in the folder `images`. Class ids are its category ids."""
     file = Path(file)
     text = read_text(file, MAX_BYTES)
     try:
@@ -86,7 +82,7 @@ def read_coco(file: str | os.PathLike[str], images: str | os.PathLike[str]) -> D
     by_image = defaultdict(list)
     for annotation in document.annotations:
         by_image[str(annotation.image_id)].append(annotation)
-    paths = locate_images([image.file_name for image in document.images], Path(images), file)
+    paths = _locate_images([image.file_name for image in document.images], Path(images), file)
     labelled = [
         LabelledImage(path, image.size, _labels(by_image.pop(str(image.id), []), image.size))
         for image, path in zip(document.images, paths, strict=True)
@@ -120,18 +116,19 @@ def _check(document: _Document) -> None:
 
 
 def _check_not_corners(document: _Document) -> None:
-    """Corners, read as sizes, make boxes that reach far out of their images."""
+    """Refuse boxes given as two corners. Read as sizes, they would reach far out of their images."""
     sizes = {str(image.id): (image.width or math.inf, image.height or math.inf) for image in document.images}
     rows = [(*one.bbox, *sizes[str(one.image_id)]) for one in document.annotations if str(one.image_id) in sizes]
     start, end, size = np.hsplit(np.reshape(rows, (-1, 6)), 3)
     edge = size * (1 + OVERHANG)
-    if len(rows) >= _FEWEST_CORNERS and ((start <= end) & (end <= edge)).all() and (start + end > edge).any():
+    if len(rows) >= _MIN_CORNER_BOXES and ((start <= end) & (end <= edge)).all() and (start + end > edge).any():
         raise ValueError("its boxes are two corners, and COCO's are [x, y, width, height]")
 
 
 def _unmark_painted_objects(annotations: Sequence[_Annotation], file: Path) -> None:
-    """CVAT sets `iscrowd` on each painted mask. A class with nothing else shows that these are not real crowds."""
-    painted = [one for one in annotations if one.iscrowd and one.from_cvat and bytes(one.segmentation)[:1] == b"{"]
+    """Clear the `iscrowd` that CVAT sets on each painted mask, if some class would otherwise have only crowds."""
+    from_cvat = (one for one in annotations if isinstance(one.attributes, dict) and "occluded" in one.attributes)
+    painted = [one for one in from_cvat if one.iscrowd and bytes(one.segmentation)[:1] == b"{"]
     if {one.category_id for one in painted} - {one.category_id for one in annotations if not one.iscrowd}:
         log.warning("%s has %d masks from CVAT marked `iscrowd`. Each is scored as one object.", file, len(painted))
         for one in painted:
@@ -139,7 +136,7 @@ def _unmark_painted_objects(annotations: Sequence[_Annotation], file: Path) -> N
 
 
 def _check_repeats(images: Sequence[LabelledImage], file: Path) -> None:
-    """Scored twice, an image would have each entry's objects as the other's false detections."""
+    """Refuse an image listed twice with different labels: each entry's objects would be the other's false hits."""
     first: dict[Path, Labels] = {}
     for image in images:
         ours, theirs = image.labels, first.setdefault(image.path, image.labels)
@@ -149,7 +146,7 @@ def _check_repeats(images: Sequence[LabelledImage], file: Path) -> None:
 
 def _labels(annotations: Sequence[_Annotation], size: tuple[int, int]) -> Labels:
     return Labels(
-        np.array([_bounds(annotation, size) for annotation in annotations], np.float64).reshape(-1, 4),
+        np.array([_upright_bounds(annotation, size) for annotation in annotations], np.float64).reshape(-1, 4),
         np.array([annotation.category_id for annotation in annotations], np.int64),
         np.array([bool(annotation.iscrowd or annotation.ignore) for annotation in annotations], bool),
         np.array([_area(annotation) for annotation in annotations]),
@@ -158,8 +155,8 @@ def _labels(annotations: Sequence[_Annotation], size: tuple[int, int]) -> Labels
     )
 
 
-def _bounds(annotation: _Annotation, size: tuple[int, int]) -> tuple[float, ...]:
-    """CVAT gives a box as it was before its rotation about its centre. The upright bounds end with the image."""
+def _upright_bounds(annotation: _Annotation, size: tuple[int, int]) -> tuple[float, ...]:
+    """Return a box's upright bounds. CVAT gives a box as it was before its rotation about its centre."""
     x, y, width, height = annotation.bbox
     if not (angle := math.radians(annotation.rotation)):
         return x, y, x + width, y + height
@@ -170,7 +167,58 @@ def _bounds(annotation: _Annotation, size: tuple[int, int]) -> tuple[float, ...]
 
 
 def _area(annotation: _Annotation) -> float:
-    """The evaluator would pass over an object whose area is outside its range, such as the -1 of some tools."""
+    """Return the stated area, or the box's if the evaluator would skip the stated one, such as some tools' -1."""
     if annotation.area and 0 < annotation.area < _MAX_AREA:
         return annotation.area
     return annotation.bbox[2] * annotation.bbox[3]
+
+
+def _locate_images(file_names: Sequence[str], folder: Path, file: Path) -> list[Path]:
+    """Find each named image in `folder`. The end of a path is enough, as tools often store another machine's."""
+    written = [written_path(name) for name in file_names]
+    paths = {name: _inside(folder, name) for name in written}
+    if lost := [name for name, path in paths.items() if path is None]:
+        present = _by_path_end(folder)
+        paths |= {name: _closest(name, present, folder) for name in lost}
+        if not any((name.name,) in present for name in written):  # "../images/a.jpg", from the labels' own folder
+            paths |= {name: folder / name for name in lost if not name.anchor and os.path.isfile(folder / name)}  # noqa: PTH113
+    found = [path for name in written if (path := paths[name])]
+    fix = f"Pass the folder that the file names start from as {option('images')}."
+    if missing := [text for text, name in zip(file_names, written, strict=True) if not paths[name]]:
+        raise InputError(
+            f"{len(missing)} of the {len(written)} images in {file} are not in {folder}, or are there more than once,"
+            f" such as {missing[0]!r}. {fix}"
+        )
+    first_name: dict[Path, Path] = {}
+    for name, path in zip(written, found, strict=True):
+        if first_name.setdefault(path, name) != name:
+            raise InputError(
+                f"{file} names both {first_name[path]} and {name}, and {folder} has only {path} for them. {fix}"
+            )
+    return found
+
+
+def _inside(folder: Path, name: Path) -> Path | None:
+    root, path = absolute_path(folder), absolute_path(folder / name)
+    if path.is_relative_to(root) and os.path.isfile(path):  # noqa: PTH113 (never raises)
+        return folder / path.relative_to(root)
+    return None
+
+
+def _by_path_end(folder: Path) -> dict[tuple[str, ...], list[Path]]:
+    """Index the folder's images by their name, by their parent and name, and so on."""
+    images = defaultdict(list)
+    for path in find_images(folder):
+        parts = path.absolute().parts
+        for start in range(len(parts)):
+            images[parts[start:]].append(path)
+    return dict(images)
+
+
+def _closest(name: Path, images: Mapping[tuple[str, ...], list[Path]], folder: Path) -> Path | None:
+    """Return the image whose path ends most like `name`. Among equals, take the one directly under `folder`."""
+    end = next((name.parts[start:] for start in range(len(name.parts)) if name.parts[start:] in images), None)
+    if end is None:
+        return None
+    equals = images[end]
+    return equals[0] if len(equals) == 1 else next((path for path in equals if path == folder.joinpath(*end)), None)

@@ -21,7 +21,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_every_form_gives_the_same_names(tmp_path, name, encoding, newline):
+def test_every_format_gives_the_same_names(tmp_path, name, encoding, newline):
     (tmp_path / name).write_bytes(FORMS[name].replace("\n", newline).encode(encoding))
     assert read_names(tmp_path / name) == NAMES
 

@@ -6,7 +6,7 @@ import pytest
 
 import edgekit
 from edgekit.evaluation import read_coco, read_yolo, score
-from edgekit.evaluation.shapes import encoded
+from edgekit.evaluation.metrics import encode_mask
 from edgekit.tasks.detection.masks import Masks
 
 BOX = [10, 10, 40, 20]
@@ -42,8 +42,8 @@ def masked():
 
 
 @pytest.mark.parametrize("form", ["polygon", "as text", "with a stray point", "runs", "compressed"])
-def test_every_form_of_a_mask_gives_the_known_score(labels, form):
-    compressed = RUNS | {"counts": encoded(RUNS, 60, 40)["counts"].decode()}
+def test_every_encoding_of_a_mask_gives_the_known_score(labels, form):
+    compressed = RUNS | {"counts": encode_mask(RUNS, 60, 40)["counts"].decode()}
     forms = {"polygon": [SQUARE], "with a stray point": [[1, 1, 2, 2], SQUARE], "runs": RUNS, "compressed": compressed}
     forms["as text"] = [list(map(str, SQUARE))]
     scores = score(labels({"segmentation": forms[form]}), masked())
