@@ -1,5 +1,6 @@
 """`edgekit eval`"""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +13,13 @@ from edgekit.cli.parameters import Device
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
-    from edgekit.cli.eval_runners import Ran
+    from edgekit.api.scoring_backend import ScoredGraph
 
 _COLUMNS = {"map50_95": "mAP50-95", "map50": "mAP50", "map75": "mAP75"} | {
     band: band.capitalize() for band in ("small", "medium", "large")
 }
 _SHAPES = ("masks", "keypoints")
+_GAP = 3  # characters between a table's columns
 
 
 def command(
@@ -46,7 +48,8 @@ def command(
         return
     import faster_coco_eval  # noqa: F401 (if it is missing, say so before the long part)
 
-    from edgekit.cli.eval_runners import ScoredDetector
+    from edgekit.api.runners import Detector
+    from edgekit.api.scoring_backend import ScoredGraph, scoring_backend
     from edgekit.evaluation import COCO_OPTIONS, detection_limit, evaluate, match_classes, read_coco, read_yolo
     from edgekit.evaluation.scoring import summarise
 
@@ -55,45 +58,46 @@ def command(
     results = []
     with ExitStack() as stack:
         # Every model is opened and matched first, so that a mistake in the last shows at once.
-        detectors = [stack.enter_context(ScoredDetector(model, *options, device)) for model in models]
+        detectors = [
+            stack.enter_context(Detector(model, *options, backend=scoring_backend(model, device))) for model in models
+        ]
         matches = [match_classes(detector.names, dataset) for detector in detectors]
         for model, detector, classes in zip(models, detectors, matches, strict=True):
             if (head := detector.bundle.manifest.spec.head) and head.oriented:
                 console.note(f"The oriented boxes of {model} are scored by their upright bounds.", "yellow")
             with console.progress_bar() as progress:
                 scores = evaluate(detector, dataset, classes, progress)
-            shared = asdict(detector.ran) | {"max_det": scores.max_det, "images_cut": scores.images_cut}
+            shared = asdict(ScoredGraph.of(detector)) | {"max_det": scores.max_det, "images_cut": scores.images_cut}
             results.append({"model": model} | summarise(scores, dataset, detector.names, **shared))
             if as_json:
                 console.print_json(results[-1] if per_class else _without_classes(results[-1]))
     if not as_json:
-        _print_tables(results, [detector.ran for detector in detectors], per_class)
+        _print_tables(results, [ScoredGraph.of(detector) for detector in detectors], per_class)
 
 
 def _score_segmenters(models: list[str], images: Path, masks: Path, device: str, as_json: bool) -> None:
-    from edgekit.cli.eval_runners import ScoredSegmenter, print_scores
+    from edgekit.api.runners import Segmenter
+    from edgekit.api.scoring_backend import ScoredGraph, scoring_backend
     from edgekit.evaluation.targets import evaluate_targets, pair_masks
 
     pairs, rows, runs = pair_masks(images, masks), [], []
     for model in models:
-        with ScoredSegmenter(model, device) as segmenter, console.progress_bar() as progress:
+        with Segmenter(model, backend=scoring_backend(model, device)) as segmenter, console.progress_bar() as progress:
             scores = evaluate_targets(segmenter, pairs, progress)
         if as_json:
-            console.print_json({"model": model} | asdict(segmenter.ran) | asdict(scores))
+            console.print_json({"model": model} | asdict(ScoredGraph.of(segmenter)) | asdict(scores))
         shares = map(_points, (scores.iou, scores.niou, scores.pd))
         rows.append([model, *shares, f"{1e6 * scores.fa:.2f}", f"{scores.detected} of {scores.targets}"])
-        runs.append(segmenter.ran)
+        runs.append(ScoredGraph.of(segmenter))
     if not as_json:
-        print_scores(["Model", "IoU %", "nIoU %", "Pd %", "Fa 1e-6", "Targets"], rows, runs, f"On {len(pairs)} images")
+        _print_scores(["Model", "IoU %", "nIoU %", "Pd %", "Fa 1e-6", "Targets"], rows, runs, f"On {len(pairs)} images")
 
 
 def _without_classes(result: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_classes(v) if key in _SHAPES else v for key, v in result.items() if key != "per_class"}
 
 
-def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bool) -> None:
-    from edgekit.cli.eval_runners import print_scores
-
+def _print_tables(models: list[dict[str, Any]], runs: list["ScoredGraph"], per_class: bool) -> None:
     results: list[dict[str, Any]] = []
     for one, ran in zip(models, runs, strict=True):
         parts = [one, *(one[name] | {"model": f"{one['model']}, {name}"} for name in _SHAPES if name in one)]
@@ -103,7 +107,7 @@ def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bo
         for one in results
     ]
     title = f"Points on {_part(results[0]['images'], results[0]['images_left_out'])} images"
-    print_scores(["Model", *_COLUMNS.values(), "Classes"], rows, [one["ran"] for one in results], title)
+    _print_scores(["Model", *_COLUMNS.values(), "Classes"], rows, [one["ran"] for one in results], title)
     for one in results:
         if one["labels_left_out"]:
             labels = _part(one["objects"], one["labels_left_out"])
@@ -119,6 +123,20 @@ def _print_tables(models: list[dict[str, Any]], runs: list["Ran"], per_class: bo
         console.say("")
         headings = [f"{one['model']} ({one['ran']})" for one in results]
         console.print_table(["Class", "Objects", *headings], rows, "mAP50-95 by class")
+
+
+def _print_scores(
+    columns: Sequence[str], rows: Sequence[Sequence[object]], runs: Sequence["ScoredGraph"], title: str
+) -> None:
+    """Print a table whose last column says what ran. In a narrow terminal, that column follows the table."""
+    wide: list[list[object]] = [[*columns, "Ran"], *([*row, ran] for row, ran in zip(rows, runs, strict=True))]
+    width = sum(max(len(str(cell)) for cell in column) for column in zip(*wide, strict=True)) + _GAP * len(columns)
+    if not console.stdout.is_terminal or width <= console.stdout.width:
+        console.print_table([*columns, "Ran"], wide[1:], title)
+        return
+    console.print_table(columns, rows, title)
+    for row, ran in zip(rows, runs, strict=True):
+        console.say(f"{row[0]} ran {ran}.")
 
 
 def _points(score: float | None) -> str:
