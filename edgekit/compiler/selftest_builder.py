@@ -196,7 +196,7 @@ def _generate_samples(network: Network, real: Samples, progress: Progress) -> li
 
     width, height = spec.recipes[0].width, spec.recipes[0].height
     patterns = half_toned(generated_for(spec, [(width, height)] * _PATTERNS, saturated_frame))
-    if not task_for(spec).comparator.finds_objects:
+    if not network.task.comparator.finds_objects:
         return patterns
     # Wide and tall, and smaller than the input, so that resizing and both kinds of padding are tested.
     wide, tall = (round(0.8 * width), round(0.6 * height)), (round(0.6 * width), round(0.8 * height))

@@ -1,11 +1,11 @@
-"""Right and faulty engines for `edgekit verify` to judge, put in the place of the CPU's session."""
+"""Right and faulty engines for `edgekit verify` to check, put in the place of the CPU's session."""
 
 import json
 from unittest import mock
 
 import numpy as np
-import onnx
 
+from edgekit import graphs
 from edgekit.backends import onnx_runtime
 from edgekit.backends.backend import cpu_graph
 from edgekit.backends.onnx_runtime import Session
@@ -41,29 +41,29 @@ FAULTS = [*INPUT_FAULTS, *SCORE_FAULTS]
 def network_of(bundle, precision, weakly_typed=False):
     wanted = (precision, weakly_typed, ())
     graph = next(one for one in bundle.manifest.graphs if (one.precision, one.weakly_typed, one.plugins) == wanted)
-    return Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec)
+    return Network(graphs.parse(bundle.read(graph.file)), bundle.manifest.spec)
 
 
 def right_engine(bundle, kind):
     """The precision of the variant that it stands for, and its graph."""
     if kind == "TF32":
-        return "fp32", with_tf32(network_of(bundle, "fp32").proto)
+        return "fp32", with_tf32(network_of(bundle, "fp32").model)
     if kind == "FP16 accumulation":
-        return "fp16", with_half_accumulation(with_half_rounding(network_of(bundle, "fp16")).proto)
+        return "fp16", with_half_accumulation(with_half_rounding(network_of(bundle, "fp16")).model)
     quantized = network_of(bundle, "int8", weakly_typed=True)
     if kind == "Q/DQ in FP16":
-        return "int8", with_half_rounding(to_half(quantized, [])).proto
-    return "int8", {"Q/DQ in FP32": quantized.proto, "Q/DQ in TF32": with_tf32(quantized.proto)}[kind]
+        return "int8", with_half_rounding(to_half(quantized, [])).model
+    return "int8", {"Q/DQ in FP32": quantized.model, "Q/DQ in TF32": with_tf32(quantized.model)}[kind]
 
 
 def verdict_on(bundle, precision=None, model=None, on_input=None, on_outputs=None):
     """What `verify --json` says if the first variant of this precision is loaded, and computes as described."""
-    graphs = [one for one in bundle.manifest.graphs if one.precision == precision and not one.plugins]
-    graph = graphs[0] if graphs else cpu_graph(bundle)
+    variants = [one for one in bundle.manifest.graphs if one.precision == precision and not one.plugins]
+    graph = variants[0] if variants else cpu_graph(bundle)
 
     class Engine(Session):
         def __init__(self, content):
-            super().__init__(model.SerializeToString() if model else content, optimize=model is None)
+            super().__init__(graphs.serialize(model) if model else content, optimize=model is None)
 
         def run(self, feed):
             feed = {name: on_input(one) if on_input and one.ndim == 4 else one for name, one in feed.items()}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from edgekit import graphs
 from edgekit.bundle import ModelSpec, Recipe, TensorInput, TensorOutput
 from edgekit.compare.comparison import Budget, Check, Comparison, compare_arrays
 from edgekit.compare.selftest import verdict_on
@@ -57,7 +58,7 @@ def test_arrays_must_have_one_shape_and_close_values():
 
 def test_a_self_test_treats_each_input_of_a_mixed_sample_by_its_kind():
     model = toys.graph("(float[1,1,1,1] gain, float[1,3,32,32] image) => (float[1,3,32,32] y) { y = Mul(image, gain) }")
-    network, real = Network(model, MIXED), generated_for(MIXED)
+    network, real = Network(graphs.from_proto(model), MIXED), generated_for(MIXED)
     builder = SelfTestBuilder.for_network(network, real, real[:1])
     builder.add(["model.onnx"], "float", network)
     self_test = builder.build()

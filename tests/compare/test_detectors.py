@@ -62,7 +62,7 @@ def test_a_faulty_engine_fails(int8_sample, precision, fault):
 
 
 def test_an_int8_engine_does_not_pass_for_a_float_one(int8_sample):
-    assert not verdict_on(int8_sample, "fp16", network_of(int8_sample, "int8", weakly_typed=True).proto)["passed"]
+    assert not verdict_on(int8_sample, "fp16", network_of(int8_sample, "int8", weakly_typed=True).model)["passed"]
 
 
 @pytest.mark.parametrize(
@@ -129,14 +129,14 @@ def test_a_model_that_never_fires_is_said_not_to_be_checked_and_still_fails_when
     assert not verdict_with(blind, "red and blue swapped")["passed"]
 
 
-def test_a_second_look_at_mirrored_frames_does_not_excuse_a_wrong_fp16_typed_graph(int8_sample, monkeypatch):
+def test_adding_mirrored_frames_does_not_excuse_a_wrong_fp16_typed_graph(int8_sample, monkeypatch):
     source = network_of(int8_sample, "int8", weakly_typed=True)
-    evidence = fp16.ValidationSet.gather(source, [[sample.scene(seed).image] for seed in range(4)])
-    assert fp16.checked_half(source, evidence, silent).report["agreement"] > 0.85
+    validation = fp16.ValidationSet.gather(source, [[sample.scene(seed).image] for seed in range(4)])
+    assert fp16.checked_half(source, validation, silent).report["agreement"] > 0.85
     moved = source.spec.with_head(replace(source.spec.head, cell_offset=3))
     monkeypatch.setattr(fp16, "with_half_rounding", lambda _: replace(source, spec=moved))
     with pytest.raises(VerificationError, match="detections differ"):
-        fp16.checked_half(source, evidence, silent)
+        fp16.checked_half(source, validation, silent)
 
 
 def check_real_model(bundle, right, float_too=True):

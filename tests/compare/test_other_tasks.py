@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import edgekit
+from edgekit import graphs
 from edgekit.bundle import DenseOutput, DetectionOutput, Map, ModelSpec, Recipe
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest_builder import SelfTestBuilder
@@ -55,13 +56,13 @@ def test_a_dropped_class_of_a_class_map_is_named(tmp_path):
 def test_a_fault_that_cannot_show_is_listed_as_not_checked(tmp_path):
     model = toys.graph("(float[1,3,32,32] image) => (float[1,3,1,1] mean) { mean = GlobalAveragePool(image) }")
     spec = ModelSpec((Recipe("image", 32, 32),), DenseOutput((Map("mean", "values", 3, 1, 1),)))
-    bundle = toys.bundle_of(Network(model, spec), tmp_path / "b")
+    bundle = toys.bundle_of(Network(graphs.from_proto(model), spec), tmp_path / "b")
     assert verdict_on(bundle)["not_checked"][-1].endswith(": the input shifted right, the input shifted down")
 
 
 def test_a_frame_that_overflows_a_variant_is_left_out():
     model = toys.graph("(float[1,3,8,8] image) => (float[1,3,8,8] inverse) { inverse = Reciprocal(image) }")
-    network = Network(model, ModelSpec((Recipe("image", 8, 8),), DetectionOutput(None)))
+    network = Network(graphs.from_proto(model), ModelSpec((Recipe("image", 8, 8),), DetectionOutput(None)))
     black, grey = (np.full((8, 8, 3), level, np.uint8) for level in (0, 100))
     builders = [SelfTestBuilder(network.spec, frames) for frames in ([[black], [grey]], [[black]])]
     for builder in builders:

@@ -4,26 +4,25 @@ import numpy as np
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler import legacy
 
 _PRODUCTS_A_STEP = 16  # a tensor core adds this many products to its accumulator at once
 
 
 def with_tf32(model):
     """Convolutions and matrix products read their operands with 10 bits of mantissa."""
-    editable = legacy.edit(model)
+    editable = graphs.edit(model)
     for node in list(editable.graph):
         if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             for index, value in enumerate(node.inputs[:2]):
                 scaled = _add(editable.graph, "Mul", value, np.float32(2**13 + 1))
                 rounded = _add(editable.graph, "Sub", scaled, _add(editable.graph, "Sub", scaled, value))
                 node.replace_input_with(index, rounded)
-    return legacy.finish(editable)
+    return graphs.finish(editable)
 
 
 def with_half_accumulation(model):
     """Each dense Conv of a graph with FP32 types sums a few channels at a time, and rounds each sum to FP16."""
-    editable = legacy.edit(model)
+    editable = graphs.edit(model)
     graph = editable.graph
     for node in list(graph):
         if node.op_type != "Conv" or node.attributes.get_int("group", 1) != 1:
@@ -40,7 +39,7 @@ def with_half_accumulation(model):
         if bias is not None:
             total = _add(graph, "Add", total, bias.reshape(-1, *[1] * (kernel.ndim - 2)))
         graphs.replace_value(node.outputs[0], total)
-    return legacy.finish(editable)
+    return graphs.finish(editable)
 
 
 def _add(graph, op_type, *inputs, **attributes):

@@ -13,7 +13,6 @@ from edgekit.compiler.network import Network, Results, Samples
 from edgekit.compiler.synthetic import generated_for, images_of, with_images
 from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress
-from edgekit.tasks.registry import task_for
 
 FRAMES_CHECKED = 10
 
@@ -33,7 +32,7 @@ class ValidationSet:
         """Take the first few calibration samples and some generated ones, and count the detections in the former."""
         real = calibration[:frames]
         detections = sum(one.objects for one in Results.of(network, real).observations)
-        needs_objects = task_for(network.spec).comparator.finds_objects
+        needs_objects = network.task.comparator.finds_objects
         return cls(calibration, real, generated_for(network.spec), detections, needs_objects)
 
     @property
@@ -105,8 +104,7 @@ def _compare(
     reference: Results, candidate: Results, real: Samples, tolerance: Tolerance, quantized: bool
 ) -> Comparison:
     """Compare the raw outputs on all samples, and the results on the real ones, which come first."""
-    spec = reference.network.spec
-    comparator = task_for(spec).comparator
+    spec, comparator = reference.network.spec, reference.network.task.comparator
     raw = comparator.compare_outputs(reference.outputs, candidate.outputs, tolerance).require()
     ours, theirs = (list(side.observations[: len(real)]) for side in (reference, candidate))
     results = comparator.compare_results(ours, theirs, tolerance)

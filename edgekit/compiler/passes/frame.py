@@ -18,7 +18,6 @@ from edgekit.compiler.passes.shapes import with_input_shapes
 from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, with_images
 from edgekit.errors import ModelError, VerificationError, option
 from edgekit.tasks.detection.decode import channels_of, level_boxes
-from edgekit.tasks.registry import task_for
 
 Resize = Callable[[Network, tuple[int, int]], Network]
 
@@ -79,8 +78,10 @@ def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple
     spec, cells = before.spec, _compare_shared_cells(before, after)
     crops = mapped(lambda one: with_images(spec, one, cropped(images_of(spec, one), frame)), samples[:_FRAMES_CHECKED])
     ours, theirs = (Results.of(network, crops).observations for network in (before, after))
-    detections = task_for(spec).comparator.compare_results(ours, theirs, RESIZED)
-    both = replace(cells.including(detections), seen=cells.seen + detections.seen)
+    detections = before.task.comparator.compare_results(ours, theirs, RESIZED)
+    # So few detections that all of them may be missed show nothing.
+    seen = cells.seen + (detections.seen if detections.seen > RESIZED.spare_misses else 0)
+    both = replace(cells.including(detections), seen=seen)
     if not (both.seen or both.failures):
         raise VerificationError(
             "the resized network cannot be checked on generated frames, so it needs frames with objects in"

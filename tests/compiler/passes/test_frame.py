@@ -85,7 +85,7 @@ def test_without_a_grid_only_frames_with_objects_can_check_a_resize():
     pair = [
         replace(one, spec=one.spec.with_head(None), decode=decode) for one in (before, frame.fit_frame(before, WIDE))
     ]
-    for score, samples in ((0.9, []), (0.1, FRAMES)):  # noqa: B007  decode reads the score
+    for score, samples in ((0.9, []), (0.1, FRAMES), (0.9, FRAMES[:1])):  # noqa: B007  decode reads it
         with pytest.raises(VerificationError, match="cannot be checked"):
             frame.check_fitted(*pair, samples, WIDE)
     score = 0.9
