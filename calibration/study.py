@@ -15,10 +15,10 @@ from statistics import mean, stdev
 from typing import Any
 
 import numpy as np
-import onnx
 
 import edgekit
 from calibration.sources import SOURCES, Array
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.bundle import DetectionOutput, ModelSpec, write_file
 from edgekit.compiler.int8 import read_labelled
@@ -78,7 +78,7 @@ class Study:
         except edgekit.EdgekitError as error:
             return {"failure": str(error)}
         graph = next(graph for graph in bundle.manifest.graphs if graph.cpu)
-        network = Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec)
+        network = Network(graphs.parse(bundle.read(graph.file)), bundle.manifest.spec)
         report = bundle.manifest.report["int8"]
         assert report["scales"] == "calibrated"
         share = report["int8_share_of_convolutions"]

@@ -58,7 +58,7 @@ class PtqReport(TypedDict):
 
     scales: Literal["calibrated"]
     max_drop: float
-    conf: float
+    conf: float | None  # the threshold at which detections were checked, if the model has any
     drop: float
     drop_is: Literal["measured", "estimated"]  # on labels, or from the float model's outputs
     int8_share: float  # of all multiply-adds
@@ -66,6 +66,7 @@ class PtqReport(TypedDict):
     cost_against_fp16: float  # the cost model's estimate, where all layers in FP16 cost 1
     frames: SampleCounts
     checks: list[CheckEntry]
+    not_checked: list[str]  # the checks for which the held-out samples had nothing to compare
     trials: list[TrialEntry]
     layers: list[LayerEntry]
     boundaries: list[BoundaryEntry]

@@ -13,10 +13,10 @@ from edgekit.compare.selftest import SELF_TEST_FILE
 from edgekit.compiler import fusion
 from edgekit.compiler.fp16.validation import Half, ValidationSet, checked_half
 from edgekit.compiler.importer import BUNDLE_PRODUCER
-from edgekit.compiler.int8 import Quantized
-from edgekit.compiler.int8.implicit import implicit_int8
+from edgekit.compiler.int8 import Quantized, implicit_int8
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Network
+from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.selftest_builder import Arithmetic, SelfTestBuilder
 from edgekit.compiler.spool import SpooledFiles
 from edgekit.compiler.weights import weight_bytes
@@ -117,10 +117,10 @@ class Forms:
         if on_cpu and on_cpu is not on_gpu:
             self.contents.add("cpu", "fp32", on_cpu, gpu=False, cpu=True)
 
-    def add_dla(self, network: Network, max_drop: float, conf: float) -> None:
+    def add_dla(self, network: Network, options: ConvertOptions) -> None:
         """After the others. On TensorRT 11 a DLA takes those."""
         try:
-            implicit = implicit_int8(network, self.evidence.calibration, max_drop, conf, self.progress)
+            implicit = implicit_int8(network, self.evidence.calibration, options)
         except VerificationError as error:
             self.notes.append(
                 f"On TensorRT 10 a DLA needs every tensor in INT8, which loses too much, so it will run FP16. {error}."

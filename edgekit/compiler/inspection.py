@@ -56,7 +56,7 @@ def inspect(model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETP
     calibration = analyser.load_samples(source, settings, progress)
     samples = calibration or ()
     try:
-        check_quantization(ir.to_proto(source.model))  # TRANSITIONAL: takes a proto
+        check_quantization(source.model)
         recognised = analyser.analyse(source, samples, settings, progress)
     except (ModelError, InferenceError) as error:
         return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))

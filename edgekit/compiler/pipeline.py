@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import onnx_ir as ir
-
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.compiler import diagnostics, int8, operators, passes
 from edgekit.compiler.analysers import ANALYSERS
@@ -15,14 +13,13 @@ from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet
 from edgekit.compiler.importer import SourceModel
 from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.memory import reclaim
-from edgekit.compiler.network import Analysis, Network, Samples
+from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
 from edgekit.layers import variants
 from edgekit.progress import Progress
 from edgekit.runtime.build import build_if_possible
-from edgekit.tasks.dense.maps import MASK_THRESHOLD
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
     progress("Reading the model", 0, 1)
     analyser = ANALYSERS[settings.task]
     source = analyser.read_source(model, settings)
-    prequantized = check_quantization(ir.to_proto(source.model))  # TRANSITIONAL: takes a proto
+    prequantized = check_quantization(source.model)
     if settings.precision == "int8" and settings.calib is None and not prequantized:
         raise InputError(analyser.calibration_advice())
     if plugins and not variants.layer_names(source.model):
@@ -68,7 +65,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
 
     precision = "int8" if prequantized else settings.precision
     evidence = ValidationSet.gather(network, samples, passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED)
-    quantized = _quantize(network, samples, settings, progress) if precision == "int8" else None
+    quantized = int8.quantize(network, samples, settings) if precision == "int8" else None
     self_test = SelfTestBuilder.for_network(network, evidence.real, samples[: settings.keep_frames], progress)
     network.unload()
     contents = BundleBuilder(self_test, plugins)
@@ -78,7 +75,7 @@ def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tu
     if not prequantized:
         forms.add_float(passes.for_gpu(rewriter), None if quantized else lambda: passes.for_cpu(rewriter))
     if quantized and settings.dla is not None and not prequantized:
-        forms.add_dla(network, settings.max_drop, settings.conf)
+        forms.add_dla(network, settings)
 
     notes = [*(calibration.notes if calibration else ()), *source_notes, *evidence.notes, *forms.notes]
     notes += contents.add_self_test()
@@ -113,13 +110,6 @@ def _recognise(source: SourceModel, samples: Samples, settings: ConvertOptions, 
         if blockers := operators.find_blockers(source.model):
             raise ModelError(f"{error}\n{operators.listed(blockers)}") from None
         raise
-
-
-def _quantize(network: Network, samples: Samples, settings: ConvertOptions, progress: Progress) -> int8.Quantized:
-    folder = settings.images or settings.calib
-    labelled = int8.read_labelled(settings.coco, folder, network.spec.names) if settings.coco and folder else None
-    conf = settings.conf if settings.task == "detect" else MASK_THRESHOLD
-    return int8.quantize(network, samples, settings.max_drop, conf, labelled, settings.worst_frames, progress)
 
 
 def _check_task(options: ConvertOptions) -> None:  # TRANSITIONAL

@@ -12,37 +12,15 @@ from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.calibration import frame_loading, load_calibration
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16.mixed_precision import measure_peaks
-from edgekit.compiler.int8 import fitting, rounding
 from edgekit.compiler.spool import SpooledFiles
 from edgekit.errors import InputError
 from edgekit.progress import silent
-from tests.compiler.int8.graphs import SIDE, fitted, network
+from tests.compiler.int8.graphs import SIDE, network
 
 
 def test_the_range_of_an_output_that_nothing_reads_is_measured():
     source = network("y, mean = LayerNormalization<axis=3>(x, w)", w=(SIDE,))
     assert set(measure_peaks(source, (), silent)) == {"x", "y", "mean"}
-
-
-def test_int8_weights_do_not_depend_on_how_the_work_is_divided(monkeypatch):
-    source = network(
-        "a = Conv<pads=[1,1,1,1]>(x, w0) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w1) y = Conv(c, w2)",
-        w0=(32, 3, 3, 3),
-        w1=(16, 32, 3, 3),
-        w2=(4, 16, 1, 1),
-    )
-
-    def numbers():
-        weights = [one for group in fitted(source)[1] for one in group.weights.values()]
-        return [(one.steps.tolist(), one.scales.tolist(), one.bias.tolist()) for one in weights]
-
-    monkeypatch.setattr(rounding, "_MAX_BLOCK", 72)
-    at_once = numbers()
-    monkeypatch.setattr(rounding, "_CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(fitting, "_SUMS_BYTES", 0)
-    monkeypatch.setattr(fitting, "_SUMS_PER_WEIGHT", 0)
-    assert len(at_once) == 2
-    assert numbers() == at_once
 
 
 def test_a_conversion_holds_few_frames_and_sessions_at_once(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgekit.api.engine import typed_for
+from edgekit.arguments import cast_input
 from edgekit.backends.executor import Sample
 from edgekit.compiler.calibration.lazy import MAX_SAMPLES, Calibration, CalibrationStats
 from edgekit.errors import InputError, option
@@ -30,9 +30,6 @@ class Declared(NamedTuple):
     name: str
     shape: tuple[int | None, ...]
     dtype: str
-
-
-TensorCalibration = Calibration  # TRANSITIONAL
 
 
 def load_tensors(path: str | os.PathLike[str], inputs: Sequence[Declared], progress: Progress) -> Calibration:
@@ -111,7 +108,7 @@ def _stack(file: Path, declared: Declared, array: NDArray[Any]) -> NDArray[Any]:
         ):
             raise ValueError(f"its shape is {list(array.shape)}, and a sample's is {[size or '?' for size in shape]}")
         with np.errstate(over="ignore"):
-            stack = typed_for(dtype, stack)
+            stack = cast_input(dtype, stack)
         if not np.isfinite(stack).all():
             raise ValueError("it holds NaN or infinite values")
     except ValueError as error:

@@ -1,6 +1,11 @@
-"""INT8 as explicit Q/DQ, held to an accuracy budget with no labels."""
+"""Post-training quantization to INT8, held to an accuracy budget that needs no labels.
 
-from edgekit.compiler.int8.labels import Labelled, read_labelled
-from edgekit.compiler.int8.quantizer import Quantized, quantize
+`ptq` runs the stages: `weighted_layers` reads the graph, `qdq` groups its tensors by scale, `calibrator` collects
+histograms, `scales` chooses scales from them, `gptq` rounds the weights, `sensitivity` measures each group's loss,
+`precision_search` chooses what is kept in FP16, `qdq` writes the graph, and `ptq_report` describes the result.
+"""
 
-__all__ = ["Labelled", "Quantized", "quantize", "read_labelled"]
+from edgekit.compiler.int8.prequantized import check_quantization
+from edgekit.compiler.int8.ptq import Quantized, implicit_int8, quantize, read_labelled
+
+__all__ = ["Quantized", "check_quantization", "implicit_int8", "quantize", "read_labelled"]

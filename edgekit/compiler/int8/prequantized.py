@@ -3,34 +3,32 @@
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from edgekit import graphs
-from edgekit.compiler import legacy
-from edgekit.errors import ModelError
+from edgekit.errors import ModelError, option
 
-_INTEGER_OPS = ("ConvInteger", "MatMulInteger", "DynamicQuantize", "QLinear", "QGemm", "QAttention", "MatMulNBits")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
-def check_quantization(model: onnx.ModelProto) -> bool:
-    """Whether the model has Q/DQ pairs. Raises ModelError if it is quantized in a way that TensorRT cannot take."""
-    op_types = {node.op_type for node in model.graph.node}
-    if integer := sorted(op_type for op_type in op_types if op_type.startswith(_INTEGER_OPS)):
-        raise _refusal(f"it uses the integer operators {', '.join(integer)}")
-    if op_types.isdisjoint(_QDQ):
+def check_quantization(model: ir.Model) -> bool:
+    """Tell whether a model has Q/DQ pairs of its own.
+
+    Raises:
+        ModelError: It has pairs that TensorRT cannot take.
+    """
+    if not any(node.op_type in _QDQ for node in model.graph):
         return False
-    for node in legacy.edit(model).graph:
+    for node in graphs.edit(model).graph:
         if node.op_type in _QDQ and not _is_bias(node):
             _check_node(node)
     return True
 
 
-def for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same numbers, with INT32 biases as floats and every axis written out: TensorRT's default is not ONNX's."""
-    editable = legacy.edit(legacy.at_least_opset(model, 13))
+def for_tensorrt(model: ir.Model) -> ir.Model:
+    """Return a copy with INT32 biases as floats, and with every axis stated, since TensorRT's default is not ONNX's."""
+    editable = graphs.edit(graphs.at_least_opset(model, 13))
     for node in list(editable.graph):
         if _is_bias(node):
             steps, scales, zero = (_constant(node, index) for index in range(3))
@@ -40,14 +38,14 @@ def for_tensorrt(model: onnx.ModelProto) -> onnx.ModelProto:
             node.outputs[0].replace_all_uses_with(graphs.add_constant(editable.graph, f"{node.name}/float", bias))
         elif node.op_type in _QDQ:
             node.attributes["axis"] = ir.AttrInt64("axis", _axis(node) if _per_channel(node) else 0)
-    return legacy.finish(editable)
+    return graphs.finish(editable)
 
 
 def _check_node(node: ir.Node) -> None:
     where = f"its {node.op_type} {node.name or node.outputs[0].name}"
     scales, zero = _constant(node, 1), _constant(node, 2)
     has_zero = len(node.inputs) > 2 and node.inputs[2] is not None
-    if node.domain not in ("", "ai.onnx"):
+    if node.domain:
         raise _refusal(f"{where} is from the domain {node.domain}")
     if scales is None or not (np.isfinite(scales) & (scales > 0)).all():
         raise _refusal(f"{where} has a scale that is not a positive constant")
@@ -71,7 +69,8 @@ def _is_bias(node: ir.Node) -> bool:
 
 
 def _per_channel(node: ir.Node) -> bool:
-    return np.size(_constant(node, 1)) > 1  # type: ignore[arg-type]
+    scales = _constant(node, 1)
+    return scales is not None and scales.size > 1
 
 
 def _axis(node: ir.Node) -> int:
@@ -80,7 +79,7 @@ def _axis(node: ir.Node) -> int:
 
 
 def _constant(node: ir.Node, index: int) -> NDArray[Any] | None:
-    """PyTorch exports repeated constants through Identity nodes, and zero points through a Cast."""
+    """Return a constant input, looking through the Identity and Cast nodes with which PyTorch exports them."""
     value = node.inputs[index] if index < len(node.inputs) else None
     producer = value.producer() if value else None
     if producer and producer.op_type in ("Identity", "Cast"):
@@ -91,5 +90,5 @@ def _constant(node: ir.Node, index: int) -> NDArray[Any] | None:
 def _refusal(cause: str) -> ModelError:
     return ModelError(
         f"The model is already quantized in a way that TensorRT cannot take: {cause}. Convert the float model with"
-        " --precision int8, or export symmetric, signed INT8 Q/DQ pairs."
+        f" {option('precision', 'int8')}, or export symmetric, signed INT8 Q/DQ pairs."
     )

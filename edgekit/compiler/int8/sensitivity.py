@@ -1,79 +1,91 @@
-"""What each group costs in accuracy when it alone is in INT8."""
+"""Sensitivity analysis: the accuracy that each group loses when it alone is in INT8."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+import onnx_ir as ir
 
-from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler.int8.agreement import Agreement
-from edgekit.compiler.int8.fitted import QuantParams
-from edgekit.compiler.int8.frames import Frames
-from edgekit.compiler.int8.qdq import with_qdq
-from edgekit.compiler.int8.topology import Arrays, Topology, reads, run_detached
+from edgekit import graphs
+from edgekit.backends.executor import Tensors
+from edgekit.compare.comparison import LossEstimate
+from edgekit.compiler.int8.calibrator import HeldOutSplit, batches
+from edgekit.compiler.int8.qdq import QuantParams, insert_qdq
+from edgekit.compiler.int8.weighted_layers import FloatGraph
+from edgekit.compiler.network import Network
 from edgekit.progress import tracked
 
 _STAGE = "Measuring sensitivity"
-_MAX_FRAMES = 12
+_MAX_SAMPLES = 12
 _MAX_KEPT_ELEMENTS = 100e6
-_NEGLIGIBLE = 0.004  # points; a group that loses less needs no second form
+_NEGLIGIBLE_LOSS = 0.004  # in points; the later candidates of a group that loses less are not tried
 
 
-def sensitivities(frames: Frames, candidates: Sequence[int], groups: Sequence[QuantParams]) -> dict[QuantParams, float]:
-    """In estimated points, of mAP for a detector, on the first few candidates.
+def sensitivities(split: HeldOutSplit, candidates: Sequence[QuantParams]) -> dict[QuantParams, float]:
+    """Estimate the points that each candidate loses, on the few calibration samples with the most objects.
 
-    The frames go through the float graph side by side, from one group to the next, so a trial runs only what follows.
+    The samples advance through the float graph together, from one group to the next, so that only the nodes after a
+    group are run to try it.
     """
-    topology = frames.topology
-    largest = max(map(topology.elements, topology.shapes))
-    count = max(2, min(_MAX_FRAMES, len(candidates) // 3, int(_MAX_KEPT_ELEMENTS / (3 * largest))))
-    states = list(frames.feeds(candidates[:count], _STAGE))
-    session = topology.session(topology.nodes, topology.outputs)
-    outputs = [run_detached(session, state) for state in states]
-    del session
-    references = [frames.views_of(one) for one in outputs]
+    graph, samples, progress = split.calibrator.graph, split.calibrator.samples, split.calibrator.progress
+    largest = max(map(graph.elements, graph.shapes))
+    count = max(2, min(_MAX_SAMPLES, len(samples) // 3, int(_MAX_KEPT_ELEMENTS / (3 * largest))))
+    states = _ForwardStates(graph, batches(graph.network, samples[:count], _STAGE, progress))
+    float_outputs = [graph.network.run_feed(feed) for feed in states.feeds]
+    graph.network.unload()
+    reference = [one for outputs in float_outputs for one in split.digests(outputs)][:count]
+    affected = _affected_outputs(graph)
 
-    def agreement_of(trial: Session) -> Agreement:
-        agreements = [
-            frames.judge.compare(*views)
-            for state, unchanged, reference in zip(states, outputs, references, strict=True)
-            for views in zip(reference, frames.views_of(unchanged | trial.run(state)), strict=True)
-        ]
-        return frames.judge.pooled(agreements[:count])
+    def estimate(params: QuantParams) -> LossEstimate:
+        changed = set().union(*(affected[tensor] for node in params.group.readers for tensor in node.outputs))
+        rest = states.extract([output for output in graph.outputs if output in changed])
+        insert_qdq(rest.model.graph, [params])
+        runs = ({**before, **rest.run_feed(feed)} for before, feed in zip(float_outputs, states.feeds, strict=True))
+        digests = [one for outputs in runs for one in split.digests(outputs)][:count]
+        return split.comparator.estimate_loss(reference, digests, split.budget)
 
-    starts = {fitted: min(topology.position[node.name] for node in fitted.group.readers) for fitted in groups}
-    reached = 0
-    found: dict[QuantParams, Agreement] = {}
-    for fitted in tracked(sorted(groups, key=starts.__getitem__), _STAGE, frames.progress):
-        if any(other.group is fitted.group and one.drop < _NEGLIGIBLE for other, one in found.items()):
-            continue
-        _advance(topology, states, reached, starts[fitted])
-        reached = starts[fitted]
-        changed = {name for node in fitted.group.readers for name in node.output}
-        for node in topology.nodes[reached:]:
-            if changed.intersection(reads(node)):
-                changed.update(node.output)
-        nodes, constants = with_qdq(topology, topology.nodes[reached:], [fitted])
-        trial = topology.session(nodes, [name for name in topology.outputs if name in changed], states[0], constants)
-        found[fitted] = agreement_of(trial)
-        del trial  # before the next one loads
-    if topology.network.spec.task != "detect":
-        return {fitted: found[fitted].drop for fitted in groups if fitted in found}
-    return _steadied({fitted: found[fitted] for fitted in groups if fitted in found})
+    starts = {params: min(graph.position[node] for node in params.group.readers) for params in candidates}
+    found: dict[QuantParams, LossEstimate] = {}
+    for params in tracked(sorted(candidates, key=starts.__getitem__), _STAGE, progress):
+        if not any(other.group is params.group and one.loss < _NEGLIGIBLE_LOSS for other, one in found.items()):
+            states.advance(starts[params])
+            found[params] = estimate(params)
+    tried = [params for params in candidates if params in found]
+    return dict(zip(tried, split.comparator.stable_losses([found[params] for params in tried]), strict=True))
 
 
-def _steadied(agreements: dict[QuantParams, Agreement]) -> dict[QuantParams, float]:
-    """On few frames one unsteady object decides a sum of squares, so each is averaged with a sum of magnitudes."""
-    sizes = {fitted: sum(np.sqrt(pairs.cost).sum() for pairs in one) ** 2 for fitted, one in agreements.items()}
-    points_per_size = np.median([agreements[fitted].drop / size for fitted, size in sizes.items() if size] or 0)
-    return {fitted: float(np.sqrt(agreements[fitted].drop * size * points_per_size)) for fitted, size in sizes.items()}
+class _ForwardStates:
+    """Several runs of the float graph, all paused before the same node."""
+
+    def __init__(self, graph: FloatGraph, feeds: Iterable[Tensors]) -> None:
+        self.feeds = list(feeds)  # for each run, the tensors that the remaining nodes read
+        self._graph, self._position = graph, 0
+        self._last_read = {one.name: index for node, index in graph.position.items() for one in graphs.inputs_of(node)}
+
+    def extract(self, outputs: Sequence[ir.Value]) -> Network:
+        """Return the part of the network that computes `outputs` from the tensors in `feeds`."""
+        part = self._graph.network.extract(outputs, self.feeds[0])
+        for tensor, array in zip(list(part.model.graph.inputs), self.feeds[0].values(), strict=True):
+            tensor.type, tensor.shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), ir.Shape(array.shape)
+        return part
+
+    def advance(self, position: int) -> None:
+        """Run the nodes before this position, and drop the tensors that no later node reads."""
+
+        def needed(name: str | None) -> bool:
+            return self._last_read.get(name, -1) >= position
+
+        nodes, self._position = self._graph.nodes[self._position : position], position
+        if made := [tensor for node in nodes for tensor in node.outputs if needed(tensor.name)]:
+            part = self.extract(made)
+            for index, feed in enumerate(self.feeds):
+                kept = {name: array for name, array in feed.items() if needed(name)}
+                self.feeds[index] = {**kept, **part.run_feed(feed)}
 
 
-def _advance(topology: Topology, states: list[Arrays], start: int, stop: int) -> None:
-    """Run these nodes, and leave in each state just the tensors that later ones read."""
-    wanted = dict.fromkeys(name for node in topology.nodes[stop:] for name in reads(node))
-    made = [name for node in topology.nodes[start:stop] for name in node.output if name in wanted]
-    if made:
-        session = topology.session(topology.nodes[start:stop], made, states[0])
-        for index, state in enumerate(states):
-            states[index] = {name: array for name, array in state.items() if name in wanted}
-            states[index] |= run_detached(session, state)
+def _affected_outputs(graph: FloatGraph) -> dict[ir.Value, set[ir.Value]]:
+    """Return, for each tensor, the network's outputs that depend on it."""
+    affected = defaultdict(set, {output: {output} for output in graph.outputs})
+    for node in reversed(graph.nodes):
+        for source in graphs.inputs_of(node):
+            affected[source].update(*(affected[tensor] for tensor in node.outputs))
+    return affected

@@ -1,12 +1,17 @@
 import numpy as np
-import onnx
 import pytest
 
+from edgekit import graphs
 from edgekit.backends.tensorrt.builder import build_plan
-from edgekit.compiler.int8 import quantize
-from edgekit.compiler.int8.prequantized import check_quantization
+from edgekit.compiler.int8 import check_quantization, quantize
+from edgekit.compiler.options import ConvertOptions
 from edgekit.errors import ModelError
-from tests.compiler.int8.graphs import Wiring, error, network
+from tests.compiler.int8.graphs import (
+    error,
+    input_scale,
+    network,
+    tensors_of,
+)
 from tests.support.layer_table import built_input_types
 
 TRAINED = """
@@ -25,19 +30,22 @@ def trained(axis=0, **changes):
     return network(TRAINED.format(axis=axis), **constants | changes)
 
 
+def kept():
+    return quantize(trained(), (), ConvertOptions("int8")).network
+
+
 def test_trained_scales_are_kept_with_no_calibration():
-    kept = quantize(trained(), ()).network
-    wiring = Wiring(kept.proto)
-    assert wiring.scale("xd") == np.float32(0.0123)
-    assert wiring.scale("wd").tolist() == np.float32([0.01, 0.02, 0.03]).tolist()
-    assert error(trained(), kept) < 1e-6
+    tensors = tensors_of(kept().model)
+    assert input_scale(tensors["xd"]) == np.float32(0.0123)
+    assert input_scale(tensors["wd"]).tolist() == np.float32([0.01, 0.02, 0.03]).tolist()
+    assert error(trained(), kept()) < 1e-6
 
 
 def test_an_int32_bias_is_made_one_that_tensorrt_takes(caplog):
     pytest.importorskip("tensorrt_rtx")
     with pytest.raises(Exception, match="Int32"):
-        build_plan(trained().proto.SerializeToString())
-    assert built_input_types(quantize(trained(), ()).network.proto.SerializeToString(), caplog)["y"] == {"Int8"}
+        build_plan(graphs.serialize(trained().model))
+    assert built_input_types(graphs.serialize(kept().model), caplog)["y"] == {"Int8"}
 
 
 @pytest.mark.parametrize(
@@ -51,9 +59,4 @@ def test_an_int32_bias_is_made_one_that_tensorrt_takes(caplog):
 )
 def test_what_tensorrt_cannot_take_is_refused_with_the_cause(changes, cause):
     with pytest.raises(ModelError, match=cause):
-        check_quantization(trained(**changes).proto)
-
-
-def test_a_dynamically_quantized_model_is_refused(data):
-    with pytest.raises(ModelError, match="integer operators ConvInteger, DynamicQuantizeLinear"):
-        check_quantization(onnx.load(data / "models/yolov8n-ort-int8.onnx"))
+        check_quantization(trained(**changes).model)

@@ -7,18 +7,23 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
-import onnx
+import onnx_ir as ir
 import pytest
 
 import edgekit
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.compiler.calibration import load_calibration
-from edgekit.compiler.int8 import fitting, quantize, ranges, read_labelled
+from edgekit.compiler.int8 import ptq, read_labelled, scales
 from edgekit.compiler.network import Network
+from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.passes.shapes import free_batch
 from edgekit.errors import InputError, VerificationError
 from edgekit.evaluation import COCO_OPTIONS, Labels, score
 from tests.support.cli import run_cli
+
+
+def quantize(network, samples, **options):
+    return ptq.quantize(network, samples, ConvertOptions("int8", "frames", **options))
 
 
 def save(folder, images):
@@ -42,7 +47,7 @@ def frames(scenes, tmp_path_factory):
 def network(tmp_path_factory):
     bundle = edgekit.convert(sample.MODEL, tmp_path_factory.mktemp("float") / "bundle", "fp32", build=False)
     graph = next(graph for graph in bundle.manifest.graphs if graph.gpu)
-    return Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec)
+    return Network(graphs.parse(bundle.read(graph.file)), bundle.manifest.spec)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +106,7 @@ def test_bad_calibration_frames_publish_nothing(scenes, tmp_path, make, cause):
     assert [path.name for path in tmp_path.iterdir()] == ["frames"]
 
 
-def test_a_tighter_budget_raises_more_layers(network, calibration, quantized):
+def test_a_tighter_budget_keeps_more_layers_in_fp16(network, calibration, quantized):
     budget = quantized.report["drop"] / 2
     tight = quantize(network, calibration, max_drop=budget).report
     assert tight["drop"] <= budget + 5e-4  # as rounded in the report
@@ -109,28 +114,28 @@ def test_a_tighter_budget_raises_more_layers(network, calibration, quantized):
 
 
 def test_a_budget_out_of_reach_is_refused_with_what_was_reached(network, calibration):
-    with pytest.raises(VerificationError, match=r"cannot meet --max-drop 1e-06.*reached: .*\d points at \d+%"):
+    with pytest.raises(VerificationError, match=r"cannot meet max_drop=1e-06.*reached: .*\d points at \d+%"):
         quantize(network, calibration, max_drop=1e-6)
 
 
 def test_labels_give_a_measured_loss(network, calibration, frames, labels):
     labelled = read_labelled(labels, frames, sample.NAMES)
-    result = quantize(network, calibration, max_drop=2, labelled=labelled)
+    result = quantize(network, calibration, max_drop=2, coco=labels, images=frames)
     loss = labelled.map50_95(network) - labelled.map50_95(result.network)
     assert (result.report["drop_is"], result.report["drop"]) == ("measured", round(loss, 3))
 
 
 def test_labels_that_the_float_model_does_not_match_are_refused(network, calibration, frames, labels):
-    shifted = read_labelled(labels, frames, [*sample.NAMES[1:], sample.NAMES[0]])
+    spec = network.spec.with_head(network.spec.head, (*sample.NAMES[1:], sample.NAMES[0]))
     with pytest.raises(InputError, match="cannot show a loss"):
-        quantize(network, calibration, labelled=shifted)
+        quantize(replace(network, spec=spec), calibration, coco=labels, images=frames)
 
 
 def with_fixed_batch(network, batch):
     free = free_batch(network, batch)
-    for tensor in (*free.proto.graph.input, *free.proto.graph.output):
-        tensor.type.tensor_type.shape.dim[0].dim_value = batch
-    return free
+    for tensor in (*free.model.graph.inputs, *free.model.graph.outputs):
+        tensor.shape = ir.Shape([batch, *tensor.shape[1:]])
+    return replace(free, model=free.model.clone())
 
 
 def test_the_batch_size_changes_neither_the_count_nor_the_accuracy(network, scenes):
@@ -146,18 +151,19 @@ def test_the_batch_size_changes_neither_the_count_nor_the_accuracy(network, scen
 
 def test_the_same_input_gives_the_same_result_and_any_change_another(network, frames, quantized, tmp_path):
     def graph(source=network, folder=frames):
-        return quantize(source, load_calibration(folder, ["images"])).network.proto
+        return graphs.serialize(quantize(source, load_calibration(folder, ["images"])).network.model)
 
-    assert graph() == quantized.network.proto
+    first = graphs.serialize(quantized.network.model)
+    assert graph() == first
     copy = shutil.copytree(frames, tmp_path / "frames")
     cv2.imwrite(str(copy / "3.png"), sample.scene(99).image)
-    assert graph(folder=copy) != quantized.network.proto
+    assert graph(folder=copy) != first
     recipes = (replace(network.spec.recipes[0], pad=100),)
-    assert graph(replace(network, spec=network.spec.with_recipes(recipes))) != quantized.network.proto
-    retrained = onnx.load_from_string(network.proto.SerializeToString())
-    tensor = next(tensor for tensor in retrained.graph.initializer if len(tensor.dims) == 4)
-    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * np.float32(1.05), tensor.name))
-    assert graph(replace(network, model=retrained)) != quantized.network.proto
+    assert graph(replace(network, spec=network.spec.with_recipes(recipes))) != first
+    retrained = network.model.clone()
+    conv = next(node for node in retrained.graph if node.op_type == "Conv")
+    graphs.set_operand(conv, 1, graphs.operand(conv, 1) * np.float32(1.05))
+    assert graph(replace(network, model=retrained)) != first
 
 
 def test_an_interrupted_calibration_leaves_nothing(frames, tmp_path, monkeypatch):
@@ -172,8 +178,8 @@ def test_an_interrupted_calibration_leaves_nothing(frames, tmp_path, monkeypatch
 
 
 def test_the_page_shows_the_worst_frames_and_keeps_names_as_text(network, calibration):
-    model = onnx.load_from_string(network.proto.SerializeToString())
-    for index, node in enumerate(model.graph.node):
+    model = network.model.clone()
+    for index, node in enumerate(model.graph):
         node.name = f"<script>$body{index}"
     page = quantize(replace(network, model=model), calibration, worst_frames=2).page
     assert page.count('src="data:image/jpeg') == 4
@@ -190,10 +196,10 @@ def test_too_few_frames_are_an_input_error(network, calibration):
 @pytest.mark.parametrize("coarseness", [1, 3, 6])
 def test_the_estimate_tracks_the_loss_on_labels_that_played_no_part_in_it(network, scenes, monkeypatch, coarseness):
     def coarse(*arguments):
-        plain = ranges.forms(*arguments)[0]
+        plain = scales.scale_candidates(*arguments)[0]
         return [plain._replace(scale=plain.scale * coarseness)]
 
-    monkeypatch.setattr(fitting, "forms", coarse)
+    monkeypatch.setattr(ptq, "scale_candidates", coarse)
     result = quantize(network, [[scene.image] for scene in scenes], max_drop=1000)
     unseen = [sample.scene(seed) for seed in range(1000, 1400)]
     truth = [Labels.of(scene.xyxy, scene.class_id) for scene in unseen]

@@ -1,8 +1,19 @@
 import numpy as np
 import pytest
 
-from edgekit.compiler.int8.price import CostModel
-from tests.compiler.int8.graphs import Wiring, all_in_int8, error, fitted, network
+from edgekit import graphs
+from edgekit.compiler.int8.precision_search import CostModel
+from tests.compiler.int8.graphs import (
+    all_in_int8,
+    assert_placement_rules,
+    calibrated,
+    error,
+    input_scale,
+    int8_layers,
+    network,
+    output_scale,
+    tensors_of,
+)
 from tests.support.layer_table import built_input_types
 
 PYRAMID = """
@@ -33,19 +44,19 @@ def pyramid(mode="nearest"):
 
 
 def test_int8_is_carried_through_pooling_resizing_concatenation_and_residuals():
-    wiring = Wiring(all_in_int8(pyramid()).proto)
-    wiring.assert_placement_rules()
-    assert [node.name for node in wiring.int8_layers()] == ["stem", "down", "branch", "mix"]
-    assert len({float(wiring.output_scale(name)) for name in ("sum", "pool", "up", "silu", "joined")}) == 1
-    assert [wiring.scale(name) is not None for name in wiring.nodes["sum"].input] == [True, False]
-    assert all(wiring.output_scale(name) is None for name in ("stem", "gate", "down", "branch", "mix"))
+    model = all_in_int8(pyramid()).model
+    tensors = tensors_of(model)
+    assert_placement_rules(model)
+    assert [node.name for node in int8_layers(model)] == ["stem", "down", "branch", "mix"]
+    assert len({float(output_scale(tensors[name])) for name in ("sum", "pool", "up", "silu", "joined")}) == 1
+    assert [input_scale(one) is not None for one in tensors["sum"].producer().inputs] == [True, False]
+    assert all(output_scale(tensors[name]) is None for name in ("stem", "gate", "down", "branch", "mix"))
 
 
 def test_an_interpolating_resize_stays_in_float_and_is_reported():
-    topology, chosen = fitted(pyramid("linear"))
-    layers = [layer for one in chosen for layer in one.group.layers]
-    prices = CostModel(topology, layers, [one.group for one in chosen])
-    assert {tensor: cause for tensor, cause, _ in prices.boundaries(chosen)} == {
+    graph, chosen = calibrated(pyramid("linear"))
+    costs = CostModel(graph, [one.group for one in chosen])
+    assert {tensor.name: cause for tensor, cause in costs.boundaries(chosen).items()} == {
         "x": "to INT8 from the input",
         "sum": "to float after an INT8 Conv",
         "up": "to INT8 after a float Resize",
@@ -61,8 +72,8 @@ MATRICES = """
     relu = Relu(product)
     row = Flatten(relu)
     plain = Gemm(row, w3, b3)
-    turned = Gemm<transB=1>(plain, w4)
-    y = MatMul(turned, w5)
+    transposed = Gemm<transB=1>(plain, w4)
+    y = MatMul(transposed, w5)
 """
 
 
@@ -73,16 +84,16 @@ def matrices():
 
 def test_every_kind_of_layer_with_weights_is_quantized():
     quantized = all_in_int8(matrices())
-    wiring = Wiring(quantized.proto)
-    wiring.assert_placement_rules()
-    assert [node.name for node in wiring.int8_layers()] == ["wide", "narrow", "product", "plain", "turned"]
+    model = quantized.model
+    assert_placement_rules(model)
+    assert [node.name for node in int8_layers(model)] == ["wide", "narrow", "product", "plain", "transposed"]
     assert error(matrices(), quantized) < 0.03
 
 
 @pytest.mark.parametrize(("source", "layers"), [(pyramid, {"stem", "down", "branch", "mix"}), (matrices, {"product"})])
 def test_tensorrt_gives_the_layers_int8_inputs(source, layers, caplog):
     pytest.importorskip("tensorrt_rtx")
-    types = built_input_types(all_in_int8(source()).proto.SerializeToString(), caplog)
+    types = built_input_types(graphs.serialize(all_in_int8(source()).model), caplog)
     assert {name: types[name] for name in layers} == {name: {"Int8"} for name in layers}
 
 
@@ -108,7 +119,7 @@ def test_scores_survive_being_joined_with_pixel_coordinates():
     result = quantized.run([np.full((32, 32, 3), 100, np.uint8)])["y"]
     assert np.abs(result[4:] - scores[0]).max() < 0.01
     assert result[:4].max() > 100
-    assert [node.input[0] for node in quantized.proto.graph.node if node.op_type == "QuantizeLinear"] == ["x"]
+    assert [node.inputs[0].name for node in quantized.model.graph if node.op_type == "QuantizeLinear"] == ["x"]
 
 
 def test_two_inputs_and_a_function_of_the_model_s_own():
@@ -126,7 +137,7 @@ def test_two_inputs_and_a_function_of_the_model_s_own():
         w1=(8, 8, 1, 1),
     )
     quantized = all_in_int8(source)
-    wiring = Wiring(quantized.proto)
-    assert wiring.output_scale("rgb") == wiring.output_scale("thermal") > 0
-    assert list(wiring.nodes["odd"].input) == ["first"]
+    tensors = tensors_of(quantized.model)
+    assert output_scale(tensors["rgb"]) == output_scale(tensors["thermal"]) > 0
+    assert tensors["odd"].producer().inputs == (tensors["first"],)
     assert error(source, quantized) < 0.03

@@ -9,8 +9,7 @@ import pytest
 import edgekit
 from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.calibration import load_calibration
-from edgekit.compiler.int8.frames import Frames
-from edgekit.compiler.int8.topology import Topology
+from edgekit.compiler.int8.calibrator import batches
 from edgekit.progress import silent
 from edgekit.sample import scene
 from tests.support.toys import locator, toy_bundle
@@ -30,8 +29,8 @@ def test_calibration_feeds_the_network_the_same_tensor_as_inference(recipe, tmp_
     for seed, size in enumerate([(160, 96), (97, 131), (288, 192)]):
         cv2.imwrite(str(folder / f"{seed}.png"), scene(seed, *size).image)
     calibration = load_calibration(folder, ["image"])
-    feeds = Frames(Topology(network), calibration, 0.25, silent).feeds(range(3), "Calibrating")
-    calibrated = [feed["image"] for feed in feeds]
+    feeds = batches(network, calibration, "Calibrating", silent)
+    fed = [feed["image"] for feed in feeds]
 
     inferred, run = [], Session.run
 
@@ -44,4 +43,4 @@ def test_calibration_feeds_the_network_the_same_tensor_as_inference(recipe, tmp_
         for name in calibration.names:
             detector(cv2.imread(str(folder / name)))
     assert len(inferred) == 3
-    np.testing.assert_array_equal(calibrated, inferred, strict=True)
+    np.testing.assert_array_equal(fed, inferred, strict=True)

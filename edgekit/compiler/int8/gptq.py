@@ -1,0 +1,198 @@
+"""INT8 weights that compensate for the rounding of a layer's input and for their own (GPTQ, Frantar et al. 2022)."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgekit import graphs
+from edgekit.compiler.int8.calibrator import Calibrator
+from edgekit.compiler.int8.qdq import QuantizedWeights, QuantParams, nearest_fp16, round_to_nearest, round_to_steps
+from edgekit.compiler.int8.scales import Doubles, ScaleCandidate
+from edgekit.compiler.int8.weighted_layers import Floats, WeightedLayer, along
+from edgekit.compiler.memory import trim_heap
+from edgekit.progress import tracked
+
+_PATCHES = 12288  # for each layer, from all samples together
+_MAX_PATCHES_PER_SAMPLE = 384
+# The solvers of one pass over the samples may take this much memory, and this multiple of the weights' besides.
+_SOLVER_BYTES, _SOLVER_BYTES_PER_WEIGHT_BYTE = 160 << 20, 2
+_MAX_BLOCK = 576  # the most inputs whose covariances are kept together; memory and time grow with its square
+_DAMPING = 1e-4
+_CHUNK_ELEMENTS = 1 << 21
+
+
+def solve_weights(calibrator: Calibrator, candidates: Sequence[ScaleCandidate]) -> list[QuantParams]:
+    """Complete each candidate with its layers' weights, in as few passes over the samples as memory allows."""
+    graph = calibrator.graph
+    layers = list(dict.fromkeys(layer for candidate in candidates for layer in candidate.group.layers))
+    capacity = _SOLVER_BYTES + _SOLVER_BYTES_PER_WEIGHT_BYTE * graphs.weight_bytes(graph.network.model)
+    solved: list[QuantParams] = []
+    for part in _partition(candidates, capacity):
+        solvers = _accumulate(calibrator, layers, part)
+        trim_heap()
+        for group, scale, _, gains, shift in tracked(part, "Rounding weights", calibrator.progress):
+            weights = {layer: solvers[layer].pop(0).solve() for layer in group.layers}
+            shaped = {
+                tensor: along(gains[tensor], group.layers[0].input_axis, len(graph.shapes[tensor]))
+                for tensor in group.entries
+                if tensor in gains
+            }
+            solved.append(QuantParams(group, scale, weights, shaped, shift))
+        trim_heap()
+    return solved
+
+
+def _partition(candidates: Sequence[ScaleCandidate], capacity: int) -> list[list[ScaleCandidate]]:
+    """Split candidates into runs whose solvers take at most `capacity` bytes. One that needs more is alone."""
+    parts: list[list[ScaleCandidate]] = []
+    free = 0
+    for candidate in candidates:
+        needed = sum(GptqSolver.bytes_for(layer, candidate) for layer in candidate.group.layers)
+        if needed > free or not parts:
+            parts.append([])
+            free = capacity
+        parts[-1].append(candidate)
+        free -= needed
+    return parts
+
+
+def _accumulate(
+    calibrator: Calibrator, layers: Sequence[WeightedLayer], candidates: Sequence[ScaleCandidate]
+) -> dict[WeightedLayer, list["GptqSolver"]]:
+    """Run the samples, and return each layer's solvers in the order of the candidates.
+
+    Positions are drawn for all `layers`, so that no result depends on how the candidates were partitioned.
+    """
+    graph, rng = calibrator.graph, np.random.default_rng(0)
+    activations = calibrator.activations([layer.input for layer in layers], "Measuring layers")
+    solvers = defaultdict(list)
+    for candidate in candidates:
+        for layer in candidate.group.layers:
+            solvers[layer].append(GptqSolver(layer, candidate))
+    count = min(_MAX_PATCHES_PER_SAMPLE, -(-_PATCHES // len(calibrator.samples))) * graph.batch
+    for tensors in activations:
+        for layer in (layer for layer in layers if layer.node.op_type != "ConvTranspose"):
+            output_shape = graph.shapes[layer.node.outputs[0]]
+            positions = layer.sample_positions(tensors[layer.input].shape, output_shape, count, rng)
+            if layer in solvers:
+                patches = layer.patches(tensors[layer.input], output_shape, positions)
+                for solver in solvers[layer]:
+                    solver.add(patches)
+    return solvers
+
+
+class GptqSolver:
+    """Accumulates statistics of a layer's quantized input, and solves for the INT8 weights with the least error."""
+
+    def __init__(self, layer: WeightedLayer, candidate: ScaleCandidate) -> None:
+        self.scale, self.gains = candidate.scale, candidate.gains.get(layer.input)
+        self.offset = np.float32(candidate.shift * candidate.scale)
+        self.layer = layer = layer if self.gains is None else layer.divided_by(self.gains)
+        groups, outputs = layer.matrix().shape[:2]
+        size = _block_size(layer)
+        by_block = layer.matrix().reshape(groups, outputs, -1, size).swapaxes(1, 2)
+        self.weights = by_block.reshape(-1, outputs, size)
+        self.count = 0
+        self.centre: Floats | None = None  # near the mean, so that FP32 sums keep the variance's digits
+        self.input_sum = np.zeros((len(self.weights), size, 1))
+        self.error_sum = np.zeros((len(self.weights), outputs, 1))
+        self.gram = np.zeros((len(self.weights), size, size), np.float32)
+        self.cross = np.zeros_like(self.weights)
+
+    @staticmethod
+    def bytes_for(layer: WeightedLayer, candidate: ScaleCandidate) -> int:
+        """Return the memory that a solver needs."""
+        groups, _, inputs, taps = layer.matrix().shape
+        gram = 4 * groups * inputs * taps * _block_size(layer)
+        return gram + layer.weights.nbytes * (2 if layer.input in candidate.gains else 1)
+
+    def add(self, patches: Floats) -> None:
+        """Accumulate patches of the layer's float input."""
+        if self.gains is not None:
+            patches = patches * self.gains.repeat(len(patches) // len(self.gains))[:, None]
+        exact = patches.reshape(len(self.weights), -1, patches.shape[1])
+        scale = np.float32(self.scale)
+        rounded = round_to_steps((exact + self.offset) / scale, -128) * scale - self.offset
+        errors = self.weights @ (exact - rounded)
+        if self.centre is None:
+            self.centre = rounded.mean(axis=2, keepdims=True)
+        rounded -= self.centre
+        self.count += patches.shape[1]
+        self.input_sum += rounded.sum(axis=2, keepdims=True)
+        self.error_sum += errors.sum(axis=2, keepdims=True)
+        for blocks in self._chunks():
+            self.gram[blocks] += rounded[blocks] @ rounded[blocks].swapaxes(1, 2)
+            self.cross[blocks] += errors[blocks] @ rounded[blocks].swapaxes(1, 2)
+
+    def solve(self) -> QuantizedWeights:
+        """Refit the weights to the quantized input by least squares, round them, and put the mean error in the bias.
+
+        It overwrites the statistics, so call it once. A layer that saw no patches is rounded to the nearest step.
+        """
+        layer, (_, outputs, size) = self.layer, self.weights.shape
+        if self.centre is None:
+            return round_to_nearest(layer)
+        mean, mean_error = self.input_sum / self.count + self.centre, self.error_sum / self.count
+        refitted, factors = [], self.gram
+        for blocks in self._chunks():
+            weights, factors[blocks] = self._refit(blocks, mean[blocks], mean_error[blocks])
+            refitted.append(weights)
+        del self.cross
+
+        peaks = np.concatenate([np.abs(weights).max(axis=2) for weights in refitted])
+        scales = nearest_fp16(peaks.reshape(layer.groups, -1, outputs).max(axis=1) / 127)
+        block_scales = scales.repeat(len(self.weights) // layer.groups, axis=0)[:, :, None]
+        steps, residual = np.empty(self.weights.shape, np.int8), mean_error
+        for blocks in self._chunks():
+            rounded = _round_sequentially(refitted.pop(0) / block_scales[blocks], factors[blocks])
+            residual[blocks] += (self.weights[blocks] - rounded * block_scales[blocks]) @ mean[blocks]
+            residual[blocks] -= self.offset * rounded.sum(axis=2, keepdims=True) * block_scales[blocks]
+            steps[blocks] = rounded
+        if (bias := layer.bias) is not None:
+            bias = (bias + residual.reshape(layer.groups, -1, outputs).sum(axis=1).ravel()).astype(np.float32)
+        rows = steps.reshape(layer.groups, -1, outputs, size).swapaxes(1, 2)
+        laid_out = rows.reshape(layer.weights.swapaxes(0, layer.axis).shape).swapaxes(0, layer.axis)
+        return QuantizedWeights(laid_out, scales.ravel(), bias)
+
+    def _refit(self, blocks: slice, mean: Doubles, mean_error: Doubles) -> tuple[Doubles, Floats]:
+        """Return these blocks' refitted weights, and the factors that pass one input's error on to the later ones."""
+        shift = self.input_sum[blocks] / self.count
+        covariance = self.gram[blocks] / self.count - shift * shift.swapaxes(1, 2)
+        cross = self.cross[blocks] / self.count - mean_error * shift.swapaxes(1, 2)
+        if self.layer.bias is None:
+            covariance += mean * mean.swapaxes(1, 2)
+            cross += mean_error * mean.swapaxes(1, 2)
+        # The fewer patches there are for each input, the more the directions that they hardly show are damped.
+        variances = np.einsum("bii->bi", covariance)
+        damping = _DAMPING + variances.shape[1] / self.count
+        floor = _DAMPING * variances.mean(axis=1, keepdims=True)
+        variances += floor + damping * 0.01 * variances + damping * self.scale**2
+        inverse = np.linalg.inv(covariance)
+        factor = np.linalg.cholesky((inverse + inverse.swapaxes(1, 2)) / 2)
+        factor = factor / np.einsum("bii->bi", factor)[:, None, :]
+        return np.asarray(self.weights[blocks] + cross @ inverse, np.float64), factor.astype(np.float32)
+
+    def _chunks(self) -> list[slice]:
+        """Divide the blocks into chunks, since solving makes several copies of them in double precision."""
+        count, outputs, size = self.weights.shape
+        step = max(1, _CHUNK_ELEMENTS // (size * (size + outputs)))
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _block_size(layer: WeightedLayer) -> int:
+    """Return the size of the Hessian's diagonal blocks, each of which holds whole input channels."""
+    inputs, taps = layer.matrix().shape[2:]
+    divisors = [size for size in range(1, min(inputs, _MAX_BLOCK // taps) + 1) if inputs % size == 0]
+    return max(divisors, default=1) * taps
+
+
+def _round_sequentially(values: Doubles, factor: Floats) -> Doubles:
+    """Round one input's weights at a time, and let those still to come compensate for the error."""
+    columns = values.swapaxes(1, 2).astype(np.float32, order="C")
+    errors = np.zeros_like(columns)
+    for index in range(columns.shape[1]):
+        wanted = columns[:, index] - (factor[:, index, None, :index] @ errors[:, :index])[:, 0]
+        columns[:, index] = round_to_steps(wanted)
+        errors[:, index] = wanted - columns[:, index]
+    return columns.swapaxes(1, 2).astype(np.float64)

@@ -1,0 +1,177 @@
+"""Post-training quantization (PTQ) from end to end: as explicit Q/DQ for the GPU, and as ranges for the DLA."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from edgekit.bundle.int8_report import Int8Report, PrequantizedReport
+from edgekit.compare.comparison import Budget, LossEstimate
+from edgekit.compiler.int8 import prequantized, ptq_report
+from edgekit.compiler.int8.calibrator import Calibrator, HeldOutSplit
+from edgekit.compiler.int8.gptq import solve_weights
+from edgekit.compiler.int8.precision_search import CostModel, PrecisionAssignment, Trials, precision_schedule, search
+from edgekit.compiler.int8.qdq import QuantParams, ScaleGroup, find_groups, simulate_implicit, with_qdq
+from edgekit.compiler.int8.scales import implicit_ranges, scale_candidates
+from edgekit.compiler.int8.sensitivity import sensitivities
+from edgekit.compiler.int8.weighted_layers import FloatGraph
+from edgekit.compiler.memory import trim_heap
+from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.options import ConvertOptions
+from edgekit.errors import InputError, ModelError, VerificationError, option
+from edgekit.evaluation import Dataset, match_classes, read_coco, read_labelled_image, score_matched, scoring_options
+from edgekit.evaluation.metrics import answers
+from edgekit.progress import Progress, silent, tracked
+
+_MIN_LABELLED_MAP = 5  # labels on which the float model scores fewer points cannot show a loss
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A network with explicit Q/DQ, typed as FP32, and its reports."""
+
+    network: Network
+    report: Int8Report = field(repr=False)  # for the manifest
+    page: str = field(repr=False)  # self-contained HTML
+    rows: list[tuple[str, str]]  # for the terminal
+    notes: list[str]
+
+
+def quantize(network: Network, samples: Samples, options: ConvertOptions) -> Quantized:
+    """Put as much of a network in INT8 as `options.max_drop` allows. One that has its own Q/DQ keeps that.
+
+    The network's comparator defines the loss and the other checks. It is measured on `options.coco`, if that is given,
+    and is otherwise estimated from the float network's outputs.
+
+    Raises:
+        InputError: The samples or the labels are not enough to calibrate or to check the result.
+        ModelError: The network has nothing to quantize, or Q/DQ that TensorRT cannot take.
+        VerificationError: No precision assignment meets the budget.
+    """
+    labels = _labels(network, options)
+    if prequantized.check_quantization(network.model):
+        rows = [("INT8", "the model's own Q/DQ scales, unchanged")]
+        kept = replace(network, model=prequantized.for_tensorrt(network.model))
+        return Quantized(kept, PrequantizedReport(scales="the model's own"), ptq_report.page(rows), rows, [])
+
+    graph, progress = FloatGraph(network), options.progress
+    if not (groups := find_groups(graph)):
+        raise ModelError(
+            f"The model has no layer with weights before its output layers. Use {option('precision', 'fp16')}."
+        )
+    split = HeldOutSplit(graph, samples, Budget(options.max_drop, options.conf), progress)
+    float_scores = _float_scores(labels, network, progress) if labels else []
+    network.unload()
+    losses, costs = sensitivities(split, calibrate(split.calibrator, groups)), CostModel(graph, groups)
+
+    def check(assignment: PrecisionAssignment) -> LossEstimate:
+        candidate = with_qdq(graph, assignment.int8)
+        scores = labels.scores(candidate, "Scoring INT8", progress) if labels else []
+        measured = [before - after for before, after in zip(float_scores, scores, strict=False)]
+        return split.check(candidate, "Checking on held-out frames", measured)
+
+    trials = search(precision_schedule(graph, losses, costs), options.max_drop, check)
+    chosen = next((assignment for assignment, estimate in trials.items() if estimate.passed), None)
+    if chosen is None:
+        raise _budget_not_met(trials, options.max_drop)
+    result, estimate = with_qdq(graph, chosen.int8), trials[chosen]
+    report = ptq_report.describe(split, losses, costs, trials, chosen)
+    rows, notes = (
+        [*ptq_report.rows(report), *estimate.metrics],
+        ptq_report.notes(report, split.comparator.finds_objects),
+    )
+    pictures = ptq_report.worst_frames(split, estimate, options.worst_frames, network, result)
+    page = ptq_report.page(rows, notes, report, estimate.score_pairs.tolist(), pictures)
+    return Quantized(result, report, page, rows, notes)
+
+
+def calibrate(calibrator: Calibrator, groups: Sequence[ScaleGroup]) -> list[QuantParams]:
+    """Return one or two sets of quantization parameters for each group, for the search to choose from."""
+    axes = {skip: 1 for group in groups for skip in group.skips.values()}
+    axes |= {layer.input: layer.input_axis for group in groups for layer in group.layers}
+    histograms = calibrator.histograms(axes, "Measuring ranges")
+    candidates = [one for group in groups for one in scale_candidates(calibrator.graph, group, histograms)]
+    del histograms
+    trim_heap()
+    return solve_weights(calibrator, candidates)
+
+
+def _budget_not_met(trials: Trials, max_drop: float) -> VerificationError:
+    last, estimate = list(trials.items())[-1]
+    reached = ", ".join(f"{one.loss:.2f} points at {assignment.share:.0%}" for assignment, one in trials.items())
+    return VerificationError(
+        f"INT8 cannot meet {option('max_drop', max_drop)}, even with only {last.share:.0%} of the multiply-adds in"
+        f" INT8. {estimate.cause}. The losses that it reached: {reached}. Raise {option('max_drop')}, add calibration"
+        f" frames, or use {option('precision', 'fp16')}."
+    )
+
+
+@dataclass(frozen=True)
+class ImplicitInt8:
+    """INT8 as a DLA on TensorRT 10 takes it: a float network, and a range for every tensor."""
+
+    network: Network
+    ranges: dict[str, float]  # the outputs have none, which leaves their layers in FP16
+    simulated: Network  # with each of those tensors and the weights that it meets rounded
+    drop: float  # the simulation's estimated loss, in points
+
+
+def implicit_int8(network: Network, samples: Samples, options: ConvertOptions) -> ImplicitInt8:
+    """Calibrate a range for every tensor, for TensorRT's implicit quantization.
+
+    Raises:
+        VerificationError: Its simulation fails the checks that explicit Q/DQ must pass.
+    """
+    graph = FloatGraph(network)
+    split = HeldOutSplit(graph, samples, Budget(options.max_drop, options.conf), options.progress)
+    axes = {tensor: 1 for tensor, shape in graph.shapes.items() if len(shape) > 1 and not tensor.is_graph_output()}
+    ranges = implicit_ranges(graph, split.calibrator.histograms(axes, "Measuring ranges for the DLA"))
+    simulated = simulate_implicit(graph, ranges)
+    loss = split.check(simulated, "Checking INT8 for the DLA").require().loss
+    simulated.unload()
+    return ImplicitInt8(graph.network, {str(tensor.name): limit for tensor, limit in ranges.items()}, simulated, loss)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Images with COCO labels, on which the loss is measured instead of estimated."""
+
+    dataset: Dataset
+    classes: Mapping[int, int]  # the labels' id for each of the model's
+
+    def scores(self, network: Network, stage: str = "Scoring", progress: Progress = silent) -> list[float]:
+        """Return the boxes' mAP50-95 in points, and then that of the masks or keypoints, if the labels have them."""
+        if len(network.spec.recipes) > 1:
+            raise InputError(
+                f"COCO labels name one image each, and this model takes several. Leave out {option('coco')}."
+            )
+        options = scoring_options(self.dataset, network.spec.names, self.classes)
+        images = tracked(self.dataset.images, stage, progress)
+        frames = (read_labelled_image(image, network.spec.scaling) for image in images)
+        found = [answers(network.detect([frame], options)) for frame in frames]
+        scores = score_matched(self.dataset, self.classes, found)
+        return [100 * one.map50_95 for one in (scores, scores.masks, scores.keypoints) if one]
+
+    def map50_95(self, network: Network) -> float:
+        """Return the boxes' mAP50-95, in points."""
+        return self.scores(network)[0]
+
+
+def read_labelled(coco: str | os.PathLike[str], images: str | os.PathLike[str], names: Sequence[str]) -> LabelledImages:
+    """Read COCO labels for a folder of images, and match their categories to a model's class names."""
+    dataset = read_coco(coco, images)
+    return LabelledImages(dataset, match_classes(names, dataset))
+
+
+def _labels(network: Network, options: ConvertOptions) -> LabelledImages | None:
+    folder = options.images or options.calib
+    return read_labelled(options.coco, folder, network.spec.names) if options.coco and folder else None
+
+
+def _float_scores(labels: LabelledImages, network: Network, progress: Progress) -> list[float]:
+    scores = labels.scores(network, "Scoring the float model", progress)
+    if scores[0] < _MIN_LABELLED_MAP:
+        raise InputError(
+            f"The float model scores only {scores[0]:.2f} points on the COCO labels, so they cannot show a loss."
+            f" Check that they belong to these images and classes, or leave out {option('coco')}."
+        )
+    return scores
