@@ -35,13 +35,9 @@ class Network:
     decode: DecodeFunction | None = None  # the user's own, where a detector's spec has no head
     optimize: bool = True  # False: ONNX Runtime runs it node by node, as it is written
 
-    # TRANSITIONAL: these two go once no code holds protobuf.
-    def __post_init__(self) -> None:
-        if isinstance(model := vars(self)["model"], onnx.ModelProto):
-            vars(self).update(proto=model, model=graphs.from_proto(model))
-
     @cached_property
     def proto(self) -> onnx.ModelProto:
+        """TRANSITIONAL."""
         return ir.to_proto(self.model)
 
     @cached_property
@@ -52,9 +48,7 @@ class Network:
     @cached_property
     def session(self) -> Session:
         """The graph, loaded in ONNX Runtime."""
-        if "proto" in vars(self):  # TRANSITIONAL
-            return open_session(self.proto.SerializeToString(), optimize=self.optimize)
-        return open_session(graphs.serialize(self.model), optimize=self.optimize)
+        return open_session(self.model, optimize=self.optimize)
 
     def unload(self) -> None:
         """Free the session, which holds the weights once more and every activation. The next run loads it again."""

@@ -8,7 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.errors import InputError
+from edgekit.compiler.importer import is_integer_operator
+from edgekit.errors import InputError, option
 from edgekit.layers import variants
 
 OLDEST_JETPACK = "6.1"
@@ -27,9 +28,6 @@ _FIXES = {
     "CenterCropPad": "Use slicing or padding, and export again.",
     "Col2Im": "Replace the fold with a transposed convolution or a pixel shuffle, and export again.",
     "Compress Unique": "Its output's size depends on the data. Use a mask or a top-k, and export again.",
-    "ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul": (
-        "Convert the float model with --precision int8."
-    ),
     "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength"
     " SequenceMap SplitToSequence": "Export with fixed sizes, so that lists of tensors become single tensors.",
     "MaxRoiPool": "Use RoiAlign, and export again.",
@@ -95,8 +93,10 @@ def _refusal(node: ir.Node, version: tuple[int, int], opset: int) -> tuple[str, 
     if node.domain or not onnx.defs.has(op_type):
         return (
             f"it is not a standard operator{f' (its domain is {node.domain})' * bool(node.domain)}",
-            "Export it as standard operators, or as an ONNX function with a --plugin.",
+            f"Export it as standard operators, or as an ONNX function with a library in {option('plugins')}.",
         )
+    if is_integer_operator(op_type):
+        return "TensorRT has no such layer", f"Convert the float model with {option('precision', 'int8')}."
     if op_type in _UNSUPPORTED and not (op_type == "DFT" and version >= (11, 2)):
         return "TensorRT has no such layer", _UNSUPPORTED[op_type]
     newest = 20 if version < (10, 16) else 24

@@ -175,7 +175,7 @@ def test_a_call_after_a_fork_is_refused_and_the_parent_carries_on(detector):
 
 def test_a_decode_function_replaces_the_head(backend, tmp_path):
     network = locator()
-    bundle = toy_bundle(tmp_path / "toy", Network(network.proto, network.spec.with_head(None)))
+    bundle = toy_bundle(tmp_path / "toy", Network(network.model, network.spec.with_head(None)))
     with pytest.raises(InputError, match="decode="):
         detector_on(backend, bundle)
     with detector_on(backend, bundle, decode=lambda outputs: (outputs["boxes"], outputs["scores"])) as detector:
@@ -218,7 +218,7 @@ def test_bad_input_is_named_and_does_no_harm(detector, frame, options, message):
 
 def test_a_frame_of_another_shape_than_the_fitted_one_is_logged_once(tmp_path, caplog):
     network = locator()
-    bundle = toy_bundle(tmp_path / "toy", Network(network.proto, replace(network.spec, frame=(1920, 1280))))
+    bundle = toy_bundle(tmp_path / "toy", Network(network.model, replace(network.spec, frame=(1920, 1280))))
     with edgekit.Detector(bundle, device="cpu") as detector, caplog.at_level(logging.WARNING, "edgekit"):
         detector([FRAME, picture(50, 90), picture(60, 90)])
     assert ["50x90" in message for message in caplog.messages] == [True]
@@ -239,7 +239,7 @@ def test_regions_of_a_frame_equal_its_crops(detector, color):
 def test_reload_swaps_under_load_and_keeps_the_old_model_on_failure(bundle, tmp_path):
     network = locator(width=192, height=128)
     renamed = toy_bundle(
-        tmp_path / "new", Network(network.proto, network.spec.with_head(network.spec.head, ("r", "g", "b")))
+        tmp_path / "new", Network(network.model, network.spec.with_head(network.spec.head, ("r", "g", "b")))
     )
     failing = replace(
         renamed,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgekit import Engine, Enhancer, Segmenter, Tiling
+from edgekit import Engine, Enhancer, Segmenter, Tiling, graphs
 from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span, TensorInput, TensorOutput
 from edgekit.compiler.network import Network
 from edgekit.errors import InputError
@@ -32,7 +32,7 @@ def bundles(tmp_path_factory):
     inputs = TensorInput("proposals", (3, 4), "float32"), Recipe("image", 32, 16)
     folder = tmp_path_factory.mktemp("mixed")
     outputs = DetectionOutput(Head("toy", 3, (level,), "xyxy", "none"), NAMES), TensorOutput()
-    networks = [Network(model, ModelSpec(inputs, one, batch=2)) for one in outputs]
+    networks = [Network(graphs.from_proto(model), ModelSpec(inputs, one, batch=2)) for one in outputs]
     return [
         toy_bundle(folder / one.spec.output.task, one, samples=[[BOXES, RED], [BOXES + 1, BLUE]]) for one in networks
     ]

@@ -6,11 +6,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from rich.console import Console
 
 import edgekit
-from edgekit import sample
+from edgekit import graphs, sample
 from edgekit.bundle import DetectionOutput, GraphVariant, Head, Level, ModelSpec, Recipe, Scaling, Span
 from edgekit.cli import console
 from edgekit.compiler.int8 import read_labelled
@@ -121,7 +122,7 @@ def lister(names, class_ids, **head):
         (Recipe("image", 96, 64),),
         DetectionOutput(Head("list", len(names), (level,), "xyxy", "none", **head), tuple(names)),
     )
-    return Network(model, spec)
+    return Network(graphs.from_proto(model), spec)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_a_models_own_limit_is_reported(labelled):
 
 def test_an_fp16_bundle_is_scored_with_real_rounding(toy, labelled):
     """Near 4096, FP16 has only multiples of 4. So the box (1, 1, 7, 7) becomes (0, 0, 8, 8), for an IoU of 0.56."""
-    model = locator().proto
+    model = ir.to_proto(locator().model)
     next(node for node in model.graph.node if node.output == ["boxes"]).output[0] = "exact"
     steps = ["half_boxes = Cast<to=10>(exact)", "far = Add(half_boxes, offset)", "near = Sub(far, offset)"]
     model.graph.node.extend(map(onnx.parser.parse_node, [*steps, "boxes = Cast<to=1>(near)"]))

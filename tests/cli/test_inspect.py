@@ -111,7 +111,7 @@ def test_a_model_that_cannot_be_read_as_a_detector_still_has_its_blockers_listed
     ],
 )
 def test_blockers_depend_on_the_jetpack(body, opset, blocked_on):
-    model = detector(body, opset=opset, many=[4000], few=[8]).proto
+    model = detector(body, opset=opset, many=[4000], few=[8]).model
     assert [jetpack for jetpack in ("6.1", "7.2", "7.2.2") if find_blockers(model, jetpack)] == blocked_on
 
 

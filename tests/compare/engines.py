@@ -52,7 +52,7 @@ def right_engine(bundle, kind):
         return "fp16", with_half_accumulation(with_half_rounding(network_of(bundle, "fp16")).model)
     quantized = network_of(bundle, "int8", weakly_typed=True)
     if kind == "Q/DQ in FP16":
-        return "int8", with_half_rounding(to_half(quantized, [])).model
+        return "int8", with_half_rounding(to_half(quantized, [])[0]).model
     return "int8", {"Q/DQ in FP32": quantized.model, "Q/DQ in TF32": with_tf32(quantized.model)}[kind]
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import onnx
 import pytest
 
 import edgekit
+from edgekit import graphs
 from edgekit.compiler.fp16 import with_half_rounding
 from edgekit.compiler.network import Network
 from edgekit.evaluation import (
@@ -36,7 +36,7 @@ def through_the_detector(bundle, labelled):
 
 
 def first_graph(bundle):
-    return Network(onnx.load_from_string(bundle.read("model.onnx")), bundle.manifest.spec)
+    return Network(graphs.parse(bundle.read("model.onnx")), bundle.manifest.spec)
 
 
 @pytest.mark.parametrize("model", REFERENCE)

@@ -1,9 +1,9 @@
 """Real detectors: every graph builds, and fitting one to a camera changes nothing but its size."""
 
-import onnx
 import pytest
 
 import edgekit
+from edgekit import graphs
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
 from edgekit.compiler.network import Network, Results
@@ -24,7 +24,7 @@ def wide_frames(data, tmp_path_factory):
 
 
 def first_graph(bundle):
-    return Network(onnx.load_from_string(bundle.read("model.onnx")), bundle.manifest.spec)
+    return Network(graphs.parse(bundle.read("model.onnx")), bundle.manifest.spec)
 
 
 def assert_every_gpu_graph_builds(bundle):

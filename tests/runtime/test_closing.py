@@ -72,7 +72,7 @@ def bundles(tmp_path_factory):
     networks = {Segmenter: toys.colours(), Enhancer: toys.brightener(), Engine: toys.policy()}
     return {kind: toys.bundle_of(one, folder / kind.__name__) for kind, one in networks.items()} | {
         Detector: toy_bundle(folder / "Detector", network),
-        "headless": toy_bundle(folder / "headless", Network(network.proto, network.spec.with_head(None))),
+        "headless": toy_bundle(folder / "headless", Network(network.model, network.spec.with_head(None))),
     }
 
 

@@ -19,7 +19,7 @@ FRAME = picture(192, 128, red=(21, 31, 61, 91))
 def versions(tmp_path_factory):
     """Two bundles that share no file."""
     folder, large = tmp_path_factory.mktemp("versions"), locator(192, 128)
-    renamed = Network(large.proto, large.spec.with_head(large.spec.head, ("r", "g", "b")))
+    renamed = Network(large.model, large.spec.with_head(large.spec.head, ("r", "g", "b")))
     return toy_bundle(folder / "old").path, toy_bundle(folder / "new", renamed).path
 
 

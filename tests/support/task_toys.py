@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from edgekit import graphs
 from edgekit.bundle import (
     DenseOutput,
     GraphVariant,
@@ -42,7 +43,7 @@ def saved(model, path):
 def bundle_of(network, path):
     self_test = SelfTestBuilder.for_network(network)
     self_test.add(["model.onnx"], "float", network)
-    files = {"model.onnx": network.proto.SerializeToString(), SELF_TEST_FILE: self_test.build().to_bytes()}
+    files = {"model.onnx": graphs.serialize(network.model), SELF_TEST_FILE: self_test.build().to_bytes()}
     with publishing(path) as draft:
         write_bundle(
             draft, Manifest(network.spec, (GraphVariant("model.onnx", "fp32", 0.0, cpu=True),), "0" * 64), files
@@ -69,13 +70,13 @@ def colours(scaling=None):
     maps = Map("colour", "classes", 3, 32, 48), Map("red", "mask", 1, 32, 48, logits=True)
     maps += (Map("depth", "values", 1, 32, 48),)
     spec = ModelSpec((Recipe("image", 48, 32),), DenseOutput(maps, ("red", "green", "blue")), batch=2, scaling=scaling)
-    return Network(model, spec)
+    return Network(graphs.from_proto(model), spec)
 
 
 def brightener(gain=4.0):
     model = graph("(float[1,3,64,96] image) => (float[1,3,64,96] bright) { bright = Mul(image, gain) }", gain=gain)
     image = Map("bright", "image", 3, 64, 96, gain=(255,) * 3, bias=(0,) * 3, rgb=True)
-    return Network(model, ModelSpec((Recipe("image", 96, 64),), ImageOutput((image,))))
+    return Network(graphs.from_proto(model), ModelSpec((Recipe("image", 96, 64),), ImageOutput((image,))))
 
 
 def policy():
@@ -86,7 +87,7 @@ def policy():
         twice = Add(steps, steps)
     }""")
     inputs = TensorInput("state", (4,), "float32"), TensorInput("steps", (1,), "int64")
-    return Network(model, ModelSpec(inputs, TensorOutput(), batch=2))
+    return Network(graphs.from_proto(model), ModelSpec(inputs, TensorOutput(), batch=2))
 
 
 def spot_finder(size=48):

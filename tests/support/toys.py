@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from edgekit import graphs
 from edgekit.bundle import (
     Bundle,
     DetectionOutput,
@@ -50,7 +51,10 @@ def locator(width=96, height=64, batch=1, free_batch=False, fit="letterbox"):
     )
     level = Level(3, 1, (1, 1), Span("boxes", channels_last=True), Span("scores", channels_last=True))
     head = Head("toy", 3, (level,), "xyxy", "none")
-    return Network(model, ModelSpec((Recipe("image", width, height, fit),), DetectionOutput(head, NAMES), batch=batch))
+    return Network(
+        graphs.from_proto(model),
+        ModelSpec((Recipe("image", width, height, fit),), DetectionOutput(head, NAMES), batch=batch),
+    )
 
 
 def _extent(axis):
@@ -80,10 +84,10 @@ def toy_bundle(path, network=None, extra_graphs=(), samples=SELF_TEST_FRAMES):
     """`extra_graphs` are pairs of a Graph and its bytes, which a GPU tries first."""
     network = network or locator()
     self_test = SelfTestBuilder(network.spec, samples)
-    files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": network.proto.SerializeToString()}
+    files = {graph.file: content for graph, content in extra_graphs} | {"model.onnx": graphs.serialize(network.model)}
     self_test.add(list(files), "float", network)
     files[SELF_TEST_FILE] = self_test.build().to_bytes()
-    graphs = (*(graph for graph, _ in extra_graphs), GraphVariant("model.onnx", "fp32", cpu=True))
+    variants = (*(graph for graph, _ in extra_graphs), GraphVariant("model.onnx", "fp32", cpu=True))
     with publishing(path) as draft:
-        write_bundle(draft, Manifest(network.spec, graphs, "0" * 64), files)
+        write_bundle(draft, Manifest(network.spec, variants, "0" * 64), files)
     return Bundle.open(path)

@@ -38,12 +38,7 @@ _QDQ = {"QuantizeLinear", "DequantizeLinear"}
 _TYPED_BY_ATTRIBUTE = {"ConstantOfShape", "EyeLike", "RandomNormal", "RandomUniform", "RandomNormalLike"}
 
 
-def to_half(network: Network, samples: Samples) -> Network:
-    """TRANSITIONAL."""
-    return to_half_explained(network, samples)[0]
-
-
-def to_half_explained(
+def to_half(
     network: Network, samples: Samples, *, cautious: bool = False, progress: Progress = silent
 ) -> tuple[Network, dict[str, str]]:
     """Return the FP16 network, and the `half_risks` for which some of its nodes stay in FP32."""

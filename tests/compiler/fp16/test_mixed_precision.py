@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from edgekit import graphs
-from edgekit.compiler.fp16 import mixed_precision, to_half, to_half_explained, with_half_rounding
+from edgekit.compiler.fp16 import mixed_precision, to_half, with_half_rounding
 from edgekit.compiler.fp16 import validation as precision
 from edgekit.compiler.fp16.mixed_precision import retype
 from edgekit.compiler.fp16.validation import ValidationSet, checked_half
@@ -48,7 +48,7 @@ def types(values):
 
 def test_a_safe_network_takes_and_gives_half_with_no_cast():
     source = detector()
-    typed = to_half(source, FRAMES)
+    typed = to_half(source, FRAMES)[0]
     assert types([*typed.model.graph.inputs, *typed.model.graph.outputs]) == [np.float16] * 3
     assert len(typed.model.graph) == len(source.model.graph)
     assert 0 < error_in_half(source, typed) < 0.005
@@ -58,34 +58,34 @@ def test_a_safe_network_takes_and_gives_half_with_no_cast():
 def test_a_norm_is_protected_by_its_measured_range(body):
     source = normed(body, 600)
     assert error_in_half(source, replace(source, model=retype(source.model, ()))) > 0.1
-    typed, risks = to_half_explained(source, FRAMES)
+    typed, risks = to_half(source, FRAMES)
     assert risks["square"].startswith("reaches")
     assert "x" not in risks
     assert error_in_half(source, typed) < 0.01
-    assert not to_half_explained(normed(body, 10), FRAMES)[1]
+    assert not to_half(normed(body, 10), FRAMES)[1]
 
 
 @pytest.mark.parametrize("body", [SPLIT_LAYER_NORM, CHANNEL_NORM])
 def test_with_no_frames_a_norm_stays_in_fp32_whatever_its_range(body):
-    assert {"square", "variance", "guarded", "deviation", "y"} <= set(to_half_explained(normed(body, 10), ())[1])
+    assert {"square", "variance", "guarded", "deviation", "y"} <= set(to_half(normed(body, 10), ())[1])
 
 
 def test_an_epsilon_too_small_for_half_still_guards_its_division():
     source = normed(SPLIT_LAYER_NORM, 1, epsilon=1e-12)
-    typed = to_half(source, FRAMES)
+    typed = to_half(source, FRAMES)[0]
     blank = [np.zeros((64, 64, 3), np.uint8)]
     assert all(np.isfinite(tensor).all() for tensor in with_half_rounding(typed).run(blank).values())
 
 
 def test_a_sum_that_would_overflow_inside_one_node_stays_in_fp32():
     body = "large = Mul(x, gain)\n mean = GlobalAveragePool(large)\n gate = Tanh(mean)\n y = Mul(x, gate)"
-    assert set(to_half_explained(detector(body, gain=2000.0), FRAMES)[1]) == {"mean"}
+    assert set(to_half(detector(body, gain=2000.0), FRAMES)[1]) == {"mean"}
 
 
 def test_boxes_that_the_graph_decodes_stay_in_fp32():
     source = locator(width=3001, height=8)
     frame = [picture(3001, 8, red=(2501, 2, 2999, 6))]
-    typed = to_half(source, [frame])
+    typed = to_half(source, [frame])[0]
     assert types(typed.model.graph.outputs)[0] == np.float32
     assert with_half_rounding(typed).run(frame)["boxes"][0].tolist() == [2501, 2, 2999, 6]
 
@@ -98,7 +98,7 @@ def test_a_loop_body_and_resize_scales_keep_their_types():
             else_branch = second () => (float[1,8,8,8] b) { b = Neg(large) }>"""
     body = body.replace("y = If", "large = Resize(small, , scales)\n y = If")
     source = detector(body, yes=False, scales=[1.0, 1, 2, 2])
-    assert error_in_half(source, to_half(source, FRAMES)) < 0.005
+    assert error_in_half(source, to_half(source, FRAMES)[0]) < 0.005
 
 
 def test_a_scale_too_small_for_half_does_not_become_zero():
@@ -110,7 +110,7 @@ def test_a_scale_too_small_for_half_does_not_become_zero():
         w = DequantizeLinear<axis=0>(steps, scales)
         y = Conv(dq, w)"""
     source = detector(body, step=0.02, zero=np.int8(0), steps=steps, scales=scales)
-    typed = to_half(source, FRAMES)
+    typed = to_half(source, FRAMES)[0]
     node = next(node for node in typed.model.graph if node.outputs[0].name == "w")
     new_steps, new_scales = map(graphs.constant, node.inputs)
     assert new_scales.dtype == np.float16

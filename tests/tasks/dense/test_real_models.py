@@ -5,10 +5,10 @@ import shutil
 
 import cv2
 import numpy as np
-import onnx
 import pytest
 
 import edgekit
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
@@ -33,7 +33,7 @@ def as_on_a_gpu(bundle, precision):
     assert not graph.weakly_typed
     if installed_module():
         assert build_plan(bundle.read(graph.file))
-    return with_half_rounding(Network(onnx.load_from_string(bundle.read(graph.file)), bundle.manifest.spec))
+    return with_half_rounding(Network(graphs.parse(bundle.read(graph.file)), bundle.manifest.spec))
 
 
 def counted(network, pairs):
