@@ -16,7 +16,6 @@ from edgekit.runtime.concurrency import BatchThread, Lock
 from edgekit.runtime.frames import CheckedSample, Frame, crops, host_array, on_a_gpu
 from edgekit.runtime.inference import CLOSE_SECONDS, Batch, batches, check_fits, closed_error, postprocess_batch
 from edgekit.runtime.preprocess import blank_feed, fill_row, without_yuv
-from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, Region, Result, Task
 
 _AT_ONCE = 2  # one batch is preprocessed while the network reads the other
@@ -52,10 +51,9 @@ class CpuPipeline(Generic[Result]):
 
     failure: EdgekitError | None = None
 
-    def __init__(self, session: CpuExecutor, task: Task[Result] | ModelSpec, decode: Any = None) -> None:
-        task = task_for(task, decode) if isinstance(task, ModelSpec) else task  # TRANSITIONAL
+    def __init__(self, session: CpuExecutor, task: Task[Result]) -> None:
         check_fits(task.spec, session)
-        self.task: Task[Result] = task
+        self.task = task
         self._network: _BufferedSession | None = _BufferedSession(session, task.spec)
         self._runs = [Lock() for _ in range(_AT_ONCE)]  # each run takes memory, so further threads wait
         self._turns = itertools.cycle(self._runs)

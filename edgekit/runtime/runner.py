@@ -173,9 +173,6 @@ class Runner(Generic[Result]):
     def _open(self, model: str | os.PathLike[str]) -> Bundle:
         return open_bundle(model)
 
-    def _load(self, bundle: Bundle, device: str) -> Loaded[Result]:  # TRANSITIONAL
-        return load(bundle, self._backend, self._new_task(bundle), self._options, self._build)
-
     def _with_bundle(self, source: ModelSource, make: Callable[[Bundle], ActiveModel[Result]]) -> ActiveModel[Result]:
         refuse_camera(source, "Name the model first.")
         return with_one_version(source, make, self._open)
@@ -200,7 +197,8 @@ class Runner(Generic[Result]):
 
     def _new_model(self, bundle: Bundle) -> ActiveModel[Result]:
         task = self._new_task(bundle)
-        return ActiveModel(bundle, task.spec, self._load(bundle, self._backend.device), task.spec.frame)
+        loaded = load(bundle, self._backend, task, self._options, self._build)
+        return ActiveModel(bundle, task.spec, loaded, task.spec.frame)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:

@@ -9,8 +9,8 @@ from edgekit.backends.backend import GpuLoader
 from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe, Scaling
 from edgekit.errors import EdgekitError, InferenceError, InputError
 from edgekit.runtime import engine_build
+from edgekit.tasks.dense.dense_tasks import resize_maps
 from edgekit.tasks.dense.maps import Maps
-from edgekit.tasks.dense.resizing import resize_maps
 from tests.support import task_toys as toys
 from tests.support.backends import BACKENDS, ON_A_GPU, detector_on, runner_on
 from tests.support.emulated_gpu import EmulatedGpu, HostExecutor

@@ -11,7 +11,7 @@ from edgekit.bundle import DenseOutput, Map, ModelSpec, Recipe
 from edgekit.errors import InferenceError
 from edgekit.runtime.cuda.cuda_pipeline import CudaPipeline
 from edgekit.runtime.frames import describe
-from edgekit.tasks.dense.resizing import resize_maps
+from edgekit.tasks.dense.dense_tasks import resize_maps
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 from tests.support.backends import GPUS, FixedExecutor, new_gpu

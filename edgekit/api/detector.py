@@ -1,3 +1,0 @@
-"""TRANSITIONAL."""
-
-from edgekit.api.runners import Detector as Detector
