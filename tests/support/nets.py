@@ -45,6 +45,19 @@ def detector(body="y = Relu(x)", *, stem=_STEM, head=_HEAD, size=(64, 64), opset
     return Network(graphs.from_proto(model), spec)
 
 
+def with_branches(score_activation="Relu", channels=16, **options):
+    """A box and a class branch of two 3x3 layers each."""
+    head, constants = "", {}
+    for seed, (branch, activation) in enumerate((("box", "Relu"), ("score", score_activation))):
+        for depth, source in enumerate(("y", f"{branch}0")):
+            head += f"{branch}_conv{depth} = Conv<pads=[1,1,1,1]>({source}, {branch}_w{depth}, {branch}_b{depth})\n"
+            head += f"{branch}{depth} = {activation}({branch}_conv{depth})\n"
+            constants[f"{branch}_w{depth}"] = weights(channels, channels, 3, 3, seed=2 * seed + depth)
+            constants[f"{branch}_b{depth}"] = weights(channels, seed=2 * seed + depth) / 10
+    head += "boxes = Conv(box1, box_weights, box_bias)\n scores = Conv(score1, score_weights)"
+    return detector(head=head, channels=channels, **constants, **options)
+
+
 def add_constants(model, constants):
     used = {name for node in model.graph.node for name in node.input}
     for name in sorted(used & set(constants)):

@@ -18,7 +18,7 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 _HALF_QDQ_OPSET = 19
 _MOST_SAMPLES = 24
-_HEADROOM = 4  # for frames that were not measured
+_HEADROOM = 4  # frames that were not measured may give values this many times as large
 _LARGEST = float(np.finfo(np.float16).max) / _HEADROOM
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _LARGEST_EXACT_INTEGER = 2048
@@ -51,7 +51,7 @@ def to_half(
 def half_risks(
     network: Network, samples: Samples, *, cautious: bool = False, progress: Progress = silent
 ) -> dict[str, str]:
-    """Say why half precision would harm each node that it would, by the name of the node's first output.
+    """Return why each node that FP16 would harm must stay in FP32, by the name of its first output.
 
     With `cautious`, or with no samples, every norm, softmax and large reduction is listed, whatever its range.
     """

@@ -86,7 +86,7 @@ def expand_operators(network: Network) -> Network:
 
 
 def _write_defaults(node: ir.Node, opset: int) -> None:
-    """Before ONNX 1.24, the inliner loses an attribute that is left at its default."""
+    """Write out default attributes, which the inliner loses before ONNX 1.24."""
     for name, attribute in sorted(onnx.defs.get_schema(node.op_type, opset).attributes.items()):
         if attribute.default_value.name and name not in node.attributes:
             node.attributes[name] = ir.serde.deserialize_attribute(attribute.default_value)
@@ -97,7 +97,7 @@ def _has_definition(schema: Any) -> bool:
 
 
 def _default_grid_sample_mode(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """Opset 20 renamed "bilinear" to "linear", which TensorRT reads as nearest. Both agree on the default."""
+    """Drop the mode "linear", the opset 20 name for the default, which TensorRT reads as nearest."""
     if graphs.attributes_of(node).get("mode") != "linear":
         return None
     del node.attributes["mode"]
@@ -105,7 +105,7 @@ def _default_grid_sample_mode(node: ir.Node, op: NodeBuilder, opset: int) -> ir.
 
 
 def _plain_scatter(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """ScatterND may have no `reduction`, not even "none". ScatterElements may, so the rows are numbered for that."""
+    """Remove ScatterND's `reduction`, which the parser refuses even as "none", by using ScatterElements on rows."""
     reduction = graphs.attributes_of(node).get("reduction")
     if reduction == "none":
         del node.attributes["reduction"]
@@ -125,7 +125,7 @@ def _plain_scatter(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 
 def _float_power(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """Neither side of a Pow may be an integer."""
+    """Remove integers from both sides of a Pow, where the parser takes none."""
     base, exponent = _operands(node)
     power = graphs.constant(exponent)
     if base.dtype is not None and base.dtype.is_integer():
@@ -145,7 +145,7 @@ def _float_power(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
 
 
 def _instance_norm_of_groups(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """TensorRT takes one scale a group, and from opset 21 there is one a channel."""
+    """Use InstanceNormalization, since TensorRT takes a scale for each group and opset 21 has one for each channel."""
     (x, scale, bias), settings = _operands(node), graphs.attributes_of(node)
     sizes = graphs.sizes(x)
     if sizes is None or x.dtype is None or opset < _FIRST_CHANNEL_SCALED_GROUP_NORM:
@@ -161,7 +161,7 @@ def _instance_norm_of_groups(node: ir.Node, op: NodeBuilder, opset: int) -> ir.V
 
 
 def _explicit_rms_norm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """The parser has no RMSNormalization."""
+    """Write out RMSNormalization, which the parser lacks."""
     (x, scale), settings = _operands(node), graphs.attributes_of(node)
     sizes = graphs.sizes(x)
     if sizes is None or x.dtype is None:
@@ -172,7 +172,7 @@ def _explicit_rms_norm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value |
 
 
 def _unscaled_gemm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """The parser multiplies by alpha and beta in FP32, which a strongly typed FP16 network refuses."""
+    """Take alpha and beta out of a Gemm. The parser applies them in FP32, which a strongly typed network refuses."""
     settings, dtype = graphs.attributes_of(node), node.outputs[0].dtype
     alpha, beta = settings.pop("alpha", 1.0), settings.pop("beta", 1.0)
     if alpha == beta == 1 or dtype is None:
@@ -191,7 +191,7 @@ def _unscaled_gemm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 
 def _explicit_mean(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """The parser writes Mean's FP16 factor as FP32 bits, and gives MeanVarianceNormalization an FP32 epsilon."""
+    """Write out Mean and MeanVarianceNormalization, to which the parser gives FP32 constants in an FP16 graph."""
     inputs, dtype = _operands(node), node.outputs[0].dtype
     if dtype is None:
         return None
@@ -207,7 +207,7 @@ def _explicit_mean(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 
 def _pool_magnitudes(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """The parser's GlobalLpPool forgets to take absolute values, which matters for an odd p."""
+    """Take absolute values before a GlobalLpPool with an odd p, since the parser omits them."""
     [x] = _operands(node)
     if graphs.attributes_of(node).get("p", 2) % 2 == 0 or graphs.is_op(x.producer(), "Abs"):
         return None
@@ -216,7 +216,7 @@ def _pool_magnitudes(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | N
 
 
 def _supported_type(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """Relu takes no integers, and a reduction no booleans."""
+    """Replace a Relu of integers or a reduction of booleans, which the parser refuses."""
     x, *others = _operands(node)
     if node.op_type == "Relu":
         return op.Max(x, np.zeros((), x.dtype.numpy())) if x.dtype is not None and x.dtype.is_integer() else None
@@ -227,7 +227,7 @@ def _supported_type(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | No
 
 
 def _without_unused_outputs(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
-    """The parser refuses these operators' optional outputs, even where nothing reads them."""
+    """Remove optional outputs that nothing reads, since the parser refuses them."""
     if len(node.outputs) == 1 or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         return None
     node.resize_outputs(1)
