@@ -9,8 +9,7 @@ import numpy as np
 
 from edgekit.bundle import DenseOutput, Map, ModelSpec, Origin, Recipe
 from edgekit.compiler.calibration.lazy import joined
-from edgekit.compiler.heads.decode_trace import DecodeTrace
-from edgekit.compiler.heads.probing import cut_at, probe
+from edgekit.compiler.heads.decode_trace import DecodeTrace, cut_at, probe
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions

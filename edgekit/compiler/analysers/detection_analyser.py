@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from edgekit.bundle import DetectionOutput, ModelSpec, Origin
 from edgekit.compiler.analysers.analyser import Analyser
+from edgekit.compiler.heads.decode_trace import probe
 from edgekit.compiler.heads.head_search import CutGraph, cut_at_head
 from edgekit.compiler.heads.mirror_check import choose_head
-from edgekit.compiler.heads.probing import probe
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions
-from edgekit.compiler.preprocessing.candidate_runner import CandidateRunner
 from edgekit.compiler.preprocessing.recipe_defaults import (
     build_recipes,
     class_names,
@@ -18,7 +17,7 @@ from edgekit.compiler.preprocessing.recipe_defaults import (
     read_metadata,
     ultralytics_recipe,
 )
-from edgekit.compiler.preprocessing.recipe_search import complete_recipe
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner, complete_recipe
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size, merge_settings
 from edgekit.errors import ModelError, option
 from edgekit.progress import Progress

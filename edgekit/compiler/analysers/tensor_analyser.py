@@ -14,7 +14,7 @@ from edgekit.compiler.calibration import Calibration
 from edgekit.compiler.calibration.tensors import Declared, load_tensors
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.importer.checkpoints import BACKBONE, CLASSIFIER
-from edgekit.compiler.importer.image_inputs import declared_shape
+from edgekit.compiler.importer.source_model import declared_shape
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.synthetic import generated_tensors

@@ -1,5 +1,5 @@
 """Finding what a detector's outputs mean, from the graph's structure and numbers. No tensor's name plays a part.
 
-`probing` runs the source once and gives a `DecodeTrace`. Each of the `families` proposes heads for its tensors, and
-`head_search` keeps the one that `DecodeVerifier` proves. Where the graph proves none, `mirror_check` chooses on frames.
+`decode_trace` runs the source once. Each of the `families` proposes heads for the tensors of that run, and
+`head_search` keeps the one that `DecodeVerifier` passes. Where the graph cannot tell, `mirror_check` chooses on frames.
 """

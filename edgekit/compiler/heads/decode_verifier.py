@@ -1,4 +1,4 @@
-"""Proving a head: a synthetic object is written into its raw tensors, and the graph's own decoding must find it.
+"""Verifying a head: a synthetic object is written into its raw tensors, and the graph's own decoding must find it.
 
 This needs no frames and no trained weights, and it works through any top-k or NMS in the graph.
 """
@@ -72,9 +72,8 @@ class DecodeVerifier:
         """Return the length of the output table that holds the object's box, or 0 if none does."""
         wanted = np.stack([injection.xyxy, injection.xyxy.clip(0, self._frame)])[:, None]
         for row, length in injection.rows:
-            if (np.abs(self._boxes_in(row) - wanted).max(axis=2) < _PIXEL_TOLERANCE).any() and _has_run(
-                row, injection.extra
-            ):
+            has_box = (np.abs(self._boxes_in(row) - wanted).max(axis=2) < _PIXEL_TOLERANCE).any()
+            if has_box and _has_run(row, injection.extra):
                 return length
         return 0
 
@@ -97,11 +96,7 @@ class DecodeVerifier:
         fours = sliding_window_view(row, 4)
         fours = np.concatenate([fours, fours[:, [1, 0, 3, 2]]])
         first, second = fours[:, :2], fours[:, 2:]
-        formats: list[tuple[Any, Any]] = [
-            (first, second),
-            (first - second / 2, first + second / 2),
-            (first, first + second),
-        ]
+        formats = (first, second), (first - second / 2, first + second / 2), (first, first + second)
         boxes = np.concatenate([np.concatenate(pair, axis=1) for pair in formats])
         return np.concatenate([boxes, boxes * self._frame])
 
@@ -203,6 +198,7 @@ def _same(row: Floats, scores: Floats) -> bool:
 
 
 def _has_run(row: Floats, values: Floats | None) -> bool:
+    """Tell whether the row holds these values side by side."""
     if values is None or len(values) > len(row):
         return values is None
     return bool((np.abs(sliding_window_view(row, len(values)) - values).max(axis=1) < _EXTRA_TOLERANCE).any())

@@ -89,7 +89,7 @@ class HeadFamily:
         return ()
 
     def without_decoding(self, trace: DecodeTrace, head: Head, anchors: Anchors | None) -> HeadCandidate | None:
-        """Accept a head from `from_maps` on the maps' values alone, in a graph that has no decoding to prove it."""
+        """Accept a head from `from_maps` on the maps' values alone, in a graph that has no decoding to verify it."""
         return None
 
     def from_tables(

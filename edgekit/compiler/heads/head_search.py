@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Head, Span
-from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace
+from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace, cut_at, declare_outputs
 from edgekit.compiler.heads.decode_verifier import DecodeVerifier
 from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
 from edgekit.compiler.heads.families import FAMILIES
@@ -22,7 +22,6 @@ from edgekit.compiler.heads.family import (
     find_tables,
     tensors_of,
 )
-from edgekit.compiler.heads.probing import cut_at, declare_outputs
 from edgekit.compiler.preprocessing.recipe_settings import HeadSettings, RecipeSettings, Size
 from edgekit.errors import InputError, ModelError, option
 from edgekit.tasks.task import DecodeFunction
@@ -93,19 +92,19 @@ def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
         head for _, head in _map_heads(trace, size) if {(level.rows, level.columns) for level in head.levels} == grids
     ]
     heads += [oriented for head in heads for oriented in oriented_heads(trace, head)]
-    if not (proven := next(filter(None, map(verifier.verify, heads)), None)):
+    if not (verified := next(filter(None, map(verifier.verify, heads)), None)):
         return []
-    others = (head for head in heads if set(tensors_of(head)).isdisjoint(tensors_of(proven)))
+    others = (head for head in heads if set(tensors_of(head)).isdisjoint(tensors_of(verified)))
     if any(map(verifier.verify, others)):
         raise ModelError(
             "The model's outputs hold two detection heads, as with an auxiliary one left in from training."
             " Export it with only the head that is meant for inference."
         )
-    if not proven.extras:
-        proven = next(filter(None, map(verifier.verify, mask_and_keypoint_heads(trace, proven))), proven)
-    if proven.iou is None and proven.bins == 16:  # YOLOv8's maps, with a top-k in place of NMS
-        proven = replace(proven, family="YOLOv10")
-    return [HeadCandidate(proven, drops_outputs=not _uses_every_channel(trace, proven))]
+    if not verified.extras:
+        verified = next(filter(None, map(verifier.verify, mask_and_keypoint_heads(trace, verified))), verified)
+    if verified.iou is None and verified.bins == 16:  # YOLOv8's maps, with a top-k in place of NMS
+        verified = replace(verified, family="YOLOv10")
+    return [HeadCandidate(verified, drops_outputs=not _uses_every_channel(trace, verified))]
 
 
 def _before_selection(trace: DecodeTrace, size: Size, classes: int | None) -> list[HeadCandidate]:

@@ -1,4 +1,4 @@
-"""Choosing among heads that the graph cannot prove: rightly decoded boxes follow their objects in a mirrored frame."""
+"""Choosing among heads that the graph cannot verify: correct boxes follow their objects in a mirrored frame."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from edgekit.backends.executor import Tensors
 from edgekit.bundle import Head, ModelSpec, Origin
 from edgekit.compiler.heads.family import HeadCandidate
 from edgekit.compiler.network import Samples
-from edgekit.compiler.preprocessing.candidate_runner import CONFIDENT, MIRRORED, CandidateRunner
+from edgekit.compiler.preprocessing.recipe_search import CONFIDENT, MIRRORED, CandidateRunner
 from edgekit.errors import ModelError, option
 from edgekit.progress import Progress
 from edgekit.tasks.detection.decode import decode
@@ -79,7 +79,7 @@ def _choice(candidates: list[HeadCandidate], position: int, boxes: Origin) -> He
         )
     elif boxes == "assumed":
         notes.append(
-            f"The graph does not show how its boxes are coded, so the usual {candidate.head.family} form is assumed."
+            f"The graph does not show how its boxes are coded, so the usual {candidate.head.family} coding is assumed."
             f" {option('calib')} frames in which the model finds objects would check it."
         )
     if candidate.drops_outputs:

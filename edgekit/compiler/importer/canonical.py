@@ -16,9 +16,9 @@ _NMS_PLUGINS = {"EfficientNMS_TRT", "EfficientNMS_ONNX_TRT", "BatchedNMS_TRT", "
 def tidy(model: ir.Model) -> ir.Model:
     """Return a freshly parsed model in running order, without dead nodes or unused inputs."""
     common.RemoveInitializersFromInputsPass()(model)
-    common.TopologicalSortPass()(model)
-    _lift_and_untype(model)
-    model = graphs.extract(model, model.graph.outputs)
+    for value in (value for node in graphs.all_nodes(model) for value in node.outputs if not value.is_graph_output()):
+        value.type = value.shape = None  # they may be stale, in branches and functions too
+    model = graphs.extract(graphs.finish(model), model.graph.outputs)
     graph = model.graph
     graph.name, graph.doc_string = graph.name or "detector", None
     for value in [value for value in graph.inputs if not (value.uses() or value.is_graph_output())]:
@@ -89,8 +89,7 @@ def raise_opset(model: ir.Model) -> ir.Model:
         for function in model.functions.values():
             function.opset_imports[""] = opset  # the inliner refuses another number, even where no operator differs
         common.InlinePass(lambda function: function.identifier() not in plugins)(model)
-    raised = graphs.at_least_opset(model, OPSET)
-    _lift_and_untype(raised)
+    raised = graphs.finish(graphs.at_least_opset(model, OPSET))
     if opset < 11:
         _keep_asymmetric_resizing(raised)
     return raised
@@ -104,10 +103,3 @@ def _keep_asymmetric_resizing(model: ir.Model) -> None:
             settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             node.attributes.clear()
             node.attributes.update({name: ir.AttrString(name, value) for name, value in settings.items()})
-
-
-def _lift_and_untype(model: ir.Model) -> None:
-    """Turn Constant nodes into initializers, and drop the declared types and shapes of inner values."""
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    for value in (value for node in graphs.all_nodes(model) for value in node.outputs if not value.is_graph_output()):
-        value.type = value.shape = None

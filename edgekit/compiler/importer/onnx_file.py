@@ -1,6 +1,7 @@
 """Loading an ONNX file and its external weights, or saying what the file is instead."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 BUNDLE_PRODUCER = "edgekit convert"  # the producer's name in every graph of a bundle
 RECIPE_KEY = "edgekit.recipe"  # the metadata entry that holds a recipe, as JSON
 USUAL_SIZE_KEY = "edgekit.usual_size"  # a width and height that hold only if the graph takes any size
+
+# onnx-ir warns of a malformed graph as it parses one, which would be printed beside the error that names the fault.
+logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
 
 _ENGINE = (
     "is a TensorRT engine, which cannot be converted or verified. Give the ONNX file that it was built from"

@@ -1,20 +1,26 @@
-"""From a path or a hub address to a `SourceModel`."""
+"""From a path or a hub address to a `SourceModel`, with its image inputs found, and fixing their size."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
+from edgekit import graphs
 from edgekit.backends.onnx_runtime import check_onnxruntime
-from edgekit.bundle import sha256
+from edgekit.bundle import Recipe, sha256
 from edgekit.compiler.importer import canonical
 from edgekit.compiler.importer.checkpoints import DETECTOR, CheckpointKind
-from edgekit.compiler.importer.image_inputs import ImageInput, find_image_inputs
 from edgekit.compiler.importer.onnx_file import BUNDLE_PRODUCER, explaining_invalid_graph, load_model
-from edgekit.errors import ModelError
+from edgekit.errors import ModelError, option
 
 HUB_PREFIX = "hf://"
+
+_PIXEL_TYPES = (ir.DataType.FLOAT, ir.DataType.UINT8)
+_CHANNELS = (1, 3)
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,19 @@ class ImportRules:
 
 
 DETECTOR_RULES = ImportRules()
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """An image input as the graph declares it. A free axis is None."""
+
+    name: str
+    batch: int | None
+    channels: int
+    height: int | None
+    width: int | None
+    layout: Literal["nchw", "nhwc"]
+    takes_bytes: bool  # declared as uint8, so the graph does its own normalising
 
 
 @dataclass(frozen=True)
@@ -83,8 +102,85 @@ def read_source(
         canonical.refuse_integer_operators(file.model)
         graph, plugin_iou = canonical.cut_nms_plugin(file.model) if rules.cuts_nms_plugin else (file.model, None)
         canonical.widen_to_fp32(graph)
-        inputs = find_image_inputs(graph) if rules.takes_images else ()
+        inputs = _image_inputs(graph) if rules.takes_images else ()
         raised = canonical.raise_opset(graph)
     digest = sha256(f"{file.sha256}{hub_metadata}".encode()) if hub_metadata else file.sha256
     metadata = hub_metadata | file.metadata
     return SourceModel(name, raised, digest, metadata, inputs, plugin_iou, None if raised is graph else graph)
+
+
+def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:
+    """Return the image inputs. Any other input must be the image's size or scale, or a mask of its valid pixels."""
+    inputs = model.graph.inputs
+    images = {value: image for value in inputs if (image := _as_image(value))}
+    if not images or not all(value in images or _is_size(value) or _is_mask(value) for value in inputs):
+        shapes = (f"{one.name} [{', '.join(str(size or '?') for size in declared_shape(one))}]" for one in inputs)
+        raise ModelError(
+            f"The model takes {', '.join(shapes) or 'nothing'}. edgekit feeds images of 1 or 3 channels, as NCHW or"
+            " NHWC, and their size. Export the model with only such inputs, or convert it with"
+            f" {option('task', 'tensor')} to fill them yourself."
+        )
+    return tuple(images.values())
+
+
+def fix_inputs(model: ir.Model, recipes: Sequence[Recipe], batch: int | None) -> ir.Model:
+    """Return a copy that takes only the recipes' float tensors, and whose outputs have no declared type.
+
+    A size or scale input becomes ones, which leaves boxes in the network's own units. A mask becomes all valid.
+    """
+    model = model.clone()
+    graph, inputs = model.graph, {value.name: value for value in model.graph.inputs}
+    graph.inputs.clear()
+    for value in graph.outputs:
+        value.type = value.shape = None
+    for recipe in recipes:
+        value = inputs.pop(recipe.input)
+        if len(declared_shape(value)) == 3:
+            _drop_batch_axis(graph, value)
+        value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape((batch or "batch", *recipe.shape))
+        graph.inputs.append(value)
+    for value in inputs.values():
+        usual = (batch or 1, recipes[0].height, recipes[0].width) if _is_mask(value) else (1, 1)
+        shape = [size or default for size, default in zip(declared_shape(value), usual, strict=False)]
+        assert value.dtype is not None
+        value.const_value, value.shape = ir.tensor(np.ones(shape, value.dtype.numpy())), ir.Shape(shape)
+        graph.register_initializer(value)
+    return model
+
+
+def declared_shape(value: ir.Value) -> tuple[int | None, ...]:
+    """Return an input's shape with None for each free axis, which some exporters write as 0 or -1."""
+    return tuple(size if size and size > 0 else None for size in graphs.sizes(value) or ())
+
+
+def _drop_batch_axis(graph: ir.Graph, image: ir.Value) -> None:
+    """Give the first image of a batch to a graph that takes one image as [channels, height, width]."""
+    index = graphs.add_constant(graph, f"{image.name}.index", np.array(0, np.int64))
+    single = graphs.add_node(graph, f"{image.name}.single", "Gather", [None, index])
+    image.replace_all_uses_with(single)
+    graphs.producer(single).replace_input_with(0, image)
+    graph.sort()
+
+
+def _as_image(value: ir.Value) -> ImageInput | None:
+    shape = declared_shape(value)
+    if len(shape) == 3 and 3 in (shape[0], shape[2]):
+        shape = (1, *shape)
+    if len(shape) != 4 or value.dtype not in _PIXEL_TYPES:
+        return None
+    batch, first, second, last = shape
+    name, takes_bytes = str(value.name), value.dtype == ir.DataType.UINT8
+    if first not in _CHANNELS and last in _CHANNELS:
+        return ImageInput(name, batch, last or 3, first, second, "nhwc", takes_bytes)
+    if first in (*_CHANNELS, None):
+        return ImageInput(name, batch, first or 3, second, last, "nchw", takes_bytes)
+    return None
+
+
+def _is_size(value: ir.Value) -> bool:
+    shape = declared_shape(value)
+    return len(shape) in (1, 2) and shape[-1] == 2
+
+
+def _is_mask(value: ir.Value) -> bool:
+    return len(declared_shape(value)) == 3 and value.dtype not in _PIXEL_TYPES

@@ -191,8 +191,8 @@ def test_a_graph_that_another_tool_quantized_keeps_its_pairs_and_gets_nms(operat
 
 def test_corners_in_other_units_than_the_inputs_pixels_are_refused(tmp_path):
     model = onnx.load(sample.MODEL)
-    tail = """
-        tail (float[1, 9, 2100] table) => (float[1, 4, 2100] boxes, float[1, 5, 2100] scores)
+    to_corners = """
+        to_corners (float[1, 9, 2100] table) => (float[1, 4, 2100] boxes, float[1, 5, 2100] scores)
         <int64[3] parts = {2, 2, 5}, float half = {0.5}, float unit = {0.8}> {
             centres, sizes, scores = Split <axis = 1> (table, parts)
             reach = Mul(sizes, half)
@@ -202,7 +202,7 @@ def test_corners_in_other_units_than_the_inputs_pixels_are_refused(tmp_path):
             boxes = Mul(corners, unit)
         }
     """
-    graph = onnx.compose.merge_graphs(model.graph, onnx.parser.parse_graph(tail), [("output0", "table")])
+    graph = onnx.compose.merge_graphs(model.graph, onnx.parser.parse_graph(to_corners), [("output0", "table")])
     model.graph.CopyFrom(graph)
     with pytest.raises(ModelError, match="do not follow their objects"):
         recognised(model, tmp_path, [[sample.scene(seed).image] for seed in range(4)])

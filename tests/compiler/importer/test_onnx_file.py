@@ -1,15 +1,17 @@
 """Files that are not a usable ONNX model each get one message with the cause and the fix."""
 
 import json
+import logging
 import zipfile
 
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from edgekit import graphs, sample
-from edgekit.compiler.importer import onnx_file, read_source
+from edgekit.compiler.importer import onnx_file, read_source, weight_files
 from edgekit.errors import ModelError
 
 MODEL = sample.MODEL.read_bytes()
@@ -66,6 +68,35 @@ def test_a_file_cut_anywhere_is_refused(tmp_path_factory, length):
         read_source(path)
 
 
+def saved(body, folder, opset=17):
+    header = f'<ir_version: 8, opset_import: ["": {opset}]> g (float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) '
+    onnx.save(onnx.parser.parse_model(header + body), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+def test_constants_become_initializers_that_hold_no_protobuf(opset, tmp_path):
+    graph = read_source(saved("{ k = Constant<value = float {2}>() y = Mul(x, k) }", tmp_path, opset)).model.graph
+    assert [node.op_type for node in graph] == ["Mul"]
+    assert [type(value.const_value) for value in graph.initializers.values()] == [ir.Tensor]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("{ y = Mul(x, absent) }", "absent"),
+        ("{ z = Relu(x) }", "'y'"),
+        ("{ z = Mul(x, y) y = Relu(z) }", "cycle"),
+        ("<float[3] k = {1, 2}> { y = Mul(x, k) }", "reshape"),
+    ],
+)
+def test_a_malformed_graph_gets_one_short_message(body, cause, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # as in a program that has not set up logging
+    with pytest.raises(ModelError, match=f"is not a valid ONNX graph: .{{0,200}}{cause}.{{0,99}}$"):
+        read_source(saved(body, tmp_path))
+    assert not capsys.readouterr().err
+
+
 @pytest.fixture
 def external(tmp_path):
     path = tmp_path / "model" / "model.onnx"
@@ -78,6 +109,7 @@ def test_external_weights_are_read_and_hashed(external):
     source, weights = read_source(external), external.with_name("weights.bin")
     arrays = (map(graphs.constant, s.model.graph.initializers.values()) for s in (source, read_source(sample.MODEL)))
     assert all((ours == theirs).all() for ours, theirs in zip(*arrays, strict=True))
+    assert (weight_files(external), weight_files(sample.MODEL)) == (["weights.bin"], [])
     weights.write_bytes(weights.read_bytes()[::-1])
     assert read_source(external).sha256 != source.sha256
 
