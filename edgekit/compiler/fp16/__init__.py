@@ -2,6 +2,4 @@
 
 from edgekit.compiler.fp16.mixed_precision import half_risks, to_half, with_half_rounding
 
-__all__ = ["half_risks", "to_half", "to_half_explained", "with_half_rounding"]
-
-to_half_explained = to_half  # TRANSITIONAL
+__all__ = ["half_risks", "to_half", "with_half_rounding"]

@@ -8,7 +8,7 @@ from edgekit import graphs
 from edgekit.bundle.report import Fp16Report, ValidationCounts
 from edgekit.compare.comparison import FP16, INT8_IN_FP16, Comparison, Tolerance
 from edgekit.compiler.calibration.lazy import joined, mapped
-from edgekit.compiler.fp16 import to_half_explained, with_half_rounding
+from edgekit.compiler.fp16 import to_half, with_half_rounding
 from edgekit.compiler.network import Network, Results, Samples
 from edgekit.compiler.synthetic import generated_for, images_of, with_images
 from edgekit.errors import VerificationError, option
@@ -85,7 +85,7 @@ def checked_half(source: Network, validation: ValidationSet, progress: Progress)
     samples = joined(validation.real, validation.generated)
     reference = Results.of(source, samples)
     for cautious in (False, True) if validation.detections else (True,):
-        network, kept = to_half_explained(source, validation.calibration, cautious=cautious, progress=progress)
+        network, kept = to_half(source, validation.calibration, cautious=cautious, progress=progress)
         rounded = with_half_rounding(network)
         try:
             candidate = Results.of(rounded, samples, progress, "Checking FP16")
