@@ -39,6 +39,7 @@ class CostModel:
         costs = {layer: self._layer_costs(layer) for layer in graph.layers}
         self._fp16_cost = sum(fp16 for fp16, _ in costs.values())
         self._savings = {group: sum(costs[one][0] - costs[one][1] for one in group.layers) for group in groups}
+        self._changes: dict[tuple[frozenset[QuantParams], QuantParams, QuantParams | None], int] = {}
         self._neighbours: dict[ScaleGroup, set[ScaleGroup]] = {group: set() for group in groups}
         entered = {tensor: group for group in groups for tensor in group.entries}
         for group in groups:
@@ -79,8 +80,12 @@ class CostModel:
 
     def change(self, chosen: Mapping[ScaleGroup, QuantParams], group: ScaleGroup, params: QuantParams | None) -> float:
         """Return how the total changes if a chosen group takes other parameters, or with None is kept in FP16."""
-        near = [chosen[other] for other in self._neighbours[group] - {group} if other in chosen]
-        return round(self.total([*near, params] if params else near) - self.total([*near, chosen[group]]))
+        # Only the neighbours matter. The schedule asks again after every step, when most of them are unchanged.
+        near = frozenset(chosen[other] for other in self._neighbours[group] - {group} if other in chosen)
+        if (key := (near, chosen[group], params)) not in self._changes:
+            after = self.total([*near, params] if params else near)
+            self._changes[key] = round(after - self.total([*near, chosen[group]]))
+        return self._changes[key]
 
     def _layer_costs(self, layer: WeightedLayer) -> tuple[int, int]:
         """Return a layer's cost in FP16 and in INT8."""
