@@ -198,7 +198,9 @@ def insert_qdq(copy: ir.Graph, chosen: Sequence[QuantParams]) -> None:
             writer.quantize_activation(tensor, group.readers, parameters, before)
         for layer in group.layers if params.padding else ():
             del writer.nodes[layer.name].attributes["pads"]
-    writer.quantize_weights(weights)
+    for layer, one in weights.items():
+        writer.quantize_weights(layer, one)
+    writer.drop_unused_constants()
 
 
 def simulate_implicit(graph: FloatGraph, ranges: Mapping[ir.Value, float]) -> Network:
@@ -208,8 +210,11 @@ def simulate_implicit(graph: FloatGraph, ranges: Mapping[ir.Value, float]) -> Ne
     for tensor, limit in ranges.items():
         if readers := [node for node in tensor.consumers() if node in graph.position]:
             writer.quantize_activation(tensor, readers, writer.add_parameters(str(tensor.name), limit / 127), {})
-    layers = (layer for layer in graph.layers if layer.input in ranges)
-    writer.quantize_weights({layer: round_to_nearest(layer, fp16_scales=False) for layer in layers})
+    for layer in (layer for layer in graph.layers if layer.input in ranges):
+        weights = round_to_nearest(layer, fp16_scales=False)
+        rounded = weights.values * along(weights.scales, layer.axis, layer.weights.ndim)
+        graphs.set_operand(writer.nodes[layer.name], 1, rounded)
+    writer.drop_unused_constants()
     return replace(graph.network, model=model)
 
 
@@ -252,15 +257,17 @@ class _QdqWriter:
             if (array := graphs.operand(layer.node, index)) is not None:
                 graphs.set_operand(self.nodes[layer.name], index, array * along(gains, 0, array.ndim))
 
-    def quantize_weights(self, weights: Mapping[WeightedLayer, QuantizedWeights]) -> None:
-        """Give layers their INT8 weights, and drop the constants that nothing reads any more."""
-        for layer, one in weights.items():
-            node, name = self.nodes[layer.name], f"{layer.name}/weights"
-            values = graphs.add_constant(self._graph, f"{name}/int8", one.values)
-            inputs = [values, *self.add_parameters(name, one.scales)]
-            node.replace_input_with(1, self._insert(node, f"{name}/dq", "DequantizeLinear", inputs, axis=layer.axis))
-            if one.bias is not None:
-                graphs.set_operand(node, 2, one.bias)
+    def quantize_weights(self, layer: WeightedLayer, weights: QuantizedWeights) -> None:
+        """Give a layer its INT8 weights, behind a DQ node, and its corrected bias."""
+        node, name = self.nodes[layer.name], f"{layer.name}/weights"
+        values = graphs.add_constant(self._graph, f"{name}/int8", weights.values)
+        inputs = [values, *self.add_parameters(name, weights.scales)]
+        node.replace_input_with(1, self._insert(node, f"{name}/dq", "DequantizeLinear", inputs, axis=layer.axis))
+        if weights.bias is not None:
+            graphs.set_operand(node, 2, weights.bias)
+
+    def drop_unused_constants(self) -> None:
+        """Remove the weights that were replaced. This is much faster than `graphs.finish`."""
         for name, value in list(self._graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
                 del self._graph.initializers[name]
