@@ -34,8 +34,9 @@ test-install: $(VENV)/.development
 # The runtime as JetPack 6 has it: Python 3.10 and NumPy 1.26.
 test-jetpack6: $(VENV)-jetpack6/.installed
 	$(ONE_THREAD) $(VENV)-jetpack6/bin/python -m pytest --numprocesses 2 --dist loadfile \
-		tests/runtime tests/api/test_detector.py tests/bundle tests/backends \
-		$(addprefix --ignore tests/backends/,test_real_models.py test_fallback.py)
+		tests/runtime tests/api/test_detector.py tests/bundle tests/backends tests/test_arguments.py \
+		tests/tasks/detection/test_detections.py tests/tasks/detection/test_nms.py tests/video/test_video_file.py \
+		$(addprefix --ignore tests/backends/tensorrt/,test_real_models.py test_fallback.py)
 
 # The wheel on an emulated Orin processor, from an x86-64 machine. uv asks the emulated Python what it is, and installs
 # at this machine's speed.

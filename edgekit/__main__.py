@@ -1,3 +1,5 @@
+"""`python -m edgekit`, which is the `edgekit` command."""
+
 from edgekit.cli import main
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edgekit.arguments import Classes, class_ids, fraction, positive_count, reusable
 from edgekit.backends.backend import Backend
 from edgekit.bundle import Bundle, TensorInput
-from edgekit.compare.comparison import CONF_THRESHOLD
+from edgekit.defaults import CONF_THRESHOLD, MAX_DETECTIONS
 from edgekit.errors import InputError
 from edgekit.runtime.frames import read_tensor
 from edgekit.runtime.inference import batches
@@ -70,7 +70,7 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
         model: ModelSource,
         conf: float = CONF_THRESHOLD,
         iou: float | None = None,
-        max_det: int = 300,
+        max_det: int = MAX_DETECTIONS,
         multi_label: bool = False,
         device: str = "auto",
         *,

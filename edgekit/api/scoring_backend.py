@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgekit.backends.backend import Backend, LoadedGraph, cpu_graph
-from edgekit.backends.defaults import default_backend
 from edgekit.backends.onnx_runtime import OnnxRuntimeBackend
+from edgekit.backends.selection import default_backend
 from edgekit.bundle import Bundle, Precision
 from edgekit.errors import needing_extras
 from edgekit.runtime.runner import Runner

@@ -14,7 +14,6 @@ from edgekit.bundle.spec import (
     Origin,
     Output,
     Scaling,
-    TaskName,
     TensorInput,
     TensorOutput,
 )
@@ -40,7 +39,6 @@ __all__ = [
     "Recipe",
     "Scaling",
     "Span",
-    "TaskName",
     "TensorInput",
     "TensorOutput",
     "cache_folder",

@@ -11,14 +11,11 @@ from numpy.typing import NDArray
 from edgekit.bundle.head import Head
 from edgekit.bundle.recipe import Recipe
 
-TaskName = Literal["detect", "segment", "enhance", "tensor"]
 MAX_BATCH = 64
 
 Origin = Literal["given", "read", "measured", "assumed"]
 Shapes = Mapping[str, Sequence[int]]
 MapKind = Literal["classes", "mask", "values", "image"]
-
-RUNNERS: dict[TaskName, str] = {"detect": "Detector", "segment": "Segmenter", "enhance": "Enhancer", "tensor": "Engine"}
 
 
 @dataclass(frozen=True)
@@ -219,23 +216,6 @@ class ModelSpec:
     def head(self) -> Head | None:
         """The detection head that edgekit decodes, if there is one."""
         return self.output.head if isinstance(self.output, DetectionOutput) else None
-
-    # TRANSITIONAL: these four go once nothing reads them.
-    @property
-    def task(self) -> Any:
-        return self.output.task
-
-    @property
-    def maps(self) -> tuple[Map, ...]:
-        return getattr(self.output, "maps", ())
-
-    @property
-    def tensors(self) -> tuple[TensorInput, ...]:
-        return tuple(one for one in self.inputs if isinstance(one, TensorInput))
-
-    @property
-    def unbatched(self) -> bool:
-        return getattr(self.output, "unbatched", False)
 
     def with_recipes(self, recipes: Iterable[Recipe]) -> "ModelSpec":
         """Return a copy in which these recipes replace the inputs of the same names."""

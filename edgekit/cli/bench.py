@@ -9,6 +9,7 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.parameters import Conf, Device, Model
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def command(
     deadline: Annotated[
         float | None, typer.Option(metavar="MS", min=0.01, help="For counting cameras. Default: one frame's time.")
     ] = None,
-    conf: Conf = 0.25,
+    conf: Conf = CONF_THRESHOLD,
     device: Device = "auto",
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="An earlier run's JSON, to show beside.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,

@@ -49,7 +49,7 @@ def command(
 ) -> None:
     """Make a verified bundle of a trained model, and an engine where TensorRT is present."""
     from edgekit.compiler.pipeline import convert
-    from edgekit.runtime.build import refuse_fallback
+    from edgekit.runtime.engine_build import refuse_fallback
 
     output = output or Path(f"{Path(model).name.removesuffix('.onnx')}.edgekit")
     with console.progress_bar() as progress:
@@ -60,7 +60,8 @@ def command(
 
 
 def show(converted: "Converted", output: Path) -> None:
-    from edgekit.compiler.bundle_builder import REPORT_PAGE
+    """Print a conversion's notes, its summary and where it was written."""
+    from edgekit.compiler.precisions import REPORT_PAGE
 
     manifest = converted.bundle.manifest
     for note in (*manifest.report["notes"], *manifest.report["blockers"]):
@@ -74,11 +75,9 @@ def show(converted: "Converted", output: Path) -> None:
 
 
 def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
+    from edgekit.tasks.registry import task_for
+
     spec, report = manifest.spec, manifest.report
-    classes = f"{len(spec.names)} class{'es' * (len(spec.names) != 1)}"
-    extras = f", {spec.head.extras}" if spec.head and spec.head.extras else ""
-    if spec.task == "detect":
-        yield "Head", f"{spec.head.family if spec.head else 'your decode function'}, {classes}{extras}"
     yield from task_rows(spec)
     sizes = " and ".join(f"{recipe.width}x{recipe.height}" for recipe in spec.recipes)
     fitted = f", fitted to {spec.frame[0]}x{spec.frame[1]} frames" if spec.frame else ""
@@ -86,10 +85,10 @@ def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "Input", sizes + fitted + f", up to {spec.batch} frames a run" * (spec.batch > 1)
     yield "Rewrites", ", ".join(report["rewrites"]) or "none"
     checked = report["checked"]
-    frames = f"{checked['generated_frames']} generated {'samples' if spec.tensors else 'frames'}"
+    frames = f"{checked['generated_frames']} generated {'frames' if spec.recipes else 'samples'}"
     if checked["frames"]:
         frames += f" and {checked['frames']} of yours"
-        frames += f", with {checked['detections']} detections" * (spec.task == "detect")
+        frames += f", with {checked['detections']} detections" * task_for(spec).comparator.finds_objects
     yield "Checked on", frames
     if half := report.get("fp16"):
         agreement = "" if half["agreement"] is None else f", {half['agreement']:.1%} of detections agree"
@@ -100,23 +99,16 @@ def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
 
 
 def task_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
-    """What a model that is no detector takes and gives."""
-    from edgekit.bundle.spec import RUNNERS
+    """Yield what a model is, in its task's words, and how it reads 16-bit frames."""
+    from edgekit.tasks.registry import task_for
 
-    if spec.task != "detect":
-        yield "TaskName", f"{spec.task}, run by edgekit.{RUNNERS[spec.task]}"
-    for tensor in spec.tensors:
-        shape = ", ".join(map(str, tensor.shape if spec.unbatched else ("N", *tensor.shape)))
-        yield "Input", f"{tensor.input}: {tensor.dtype} [{shape}]"
-    for one in spec.maps:
-        held = (" as logits" if one.logits else " as probabilities") * (one.kind in ("mask", "classes"))
-        yield "Output", f"{one.output}: {one.kind}{held}, {one.channels} of {one.width}x{one.height}"
+    yield from task_for(spec).describe()
     if spec.scaling:
         yield "16-bit frames", f"{spec.scaling} become 0 to 255"
 
 
 def print_pairs(pairs: Iterable[tuple[str, str]]) -> None:
-    """Labels in one column, and their texts beside them."""
+    """Print labels in one column, and their texts beside them."""
     rows = list(pairs)
     width = max(len(label) for label, _ in rows)
     for label, text in rows:

@@ -72,7 +72,7 @@ def _spec_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
         if head.extras:
             yield "Also gives", str(head.extras)
     names = ", ".join(spec.names[:_NAMES_SHOWN]) + ", ..." * (len(spec.names) > _NAMES_SHOWN)
-    yield from task_rows(spec)
+    yield from (row for row in task_rows(spec) if not (head and row[0] == "Head"))
     if spec.names:
         yield "Classes", marked("names", f"{len(spec.names)}: {names}")
     for recipe in spec.recipes:

@@ -7,13 +7,14 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.parameters import Conf
+from edgekit.defaults import CONF_THRESHOLD
 
 
 def command(
     bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
     target: Annotated[str, typer.Option("--for", metavar="triton|deepstream", help="What will run it.")] = "triton",
-    conf: Conf = 0.25,
+    conf: Conf = CONF_THRESHOLD,
 ) -> None:
     """Write a self-contained ONNX model, as a Triton model repository or with a DeepStream configuration."""
     from edgekit.arguments import fraction

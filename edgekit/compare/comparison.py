@@ -7,12 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.defaults import CONF_THRESHOLD, DEFAULT_MAX_DROP
 from edgekit.errors import VerificationError
-
-CONF_THRESHOLD = 0.25
-"""The score above which a detection counts, unless the user gives another."""
-
-DEFAULT_MAX_DROP = 0.5
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,16 @@ from edgekit.compiler.network import Network
 from edgekit.compiler.passes import BATCH, FRAME
 from edgekit.compiler.passes.frame import fit_frame, fitted_size
 from edgekit.compiler.passes.rewriting import Rewriter
-from edgekit.errors import ModelError
+from edgekit.errors import ModelError, option
 
 
 def on_rewrites(rewriter: Rewriter) -> Iterator[str]:
+    """Yield a note for each rewrite that was dropped."""
     spec = rewriter.network.spec
     for name, cause in rewriter.dropped.items():
         if name == FRAME:
-            yield f"The input stays {spec.recipes[0].width}x{spec.recipes[0].height} in spite of --frame: {cause}."
+            size = f"{spec.recipes[0].width}x{spec.recipes[0].height}"
+            yield f"The input stays {size} in spite of {option('frame')}: {cause}."
         elif name == BATCH:
             yield f"The batch stays {spec.batch}: {cause}. Export with a free batch axis to change it."
         else:
@@ -22,12 +24,13 @@ def on_rewrites(rewriter: Rewriter) -> Iterator[str]:
 
 
 def on_classes(names: Sequence[str]) -> str:
+    """Return the note for a model whose classes were pruned to these."""
     ids = ", ".join(f"{index} {name}" for index, name in enumerate(names))
     return f"The class ids are now {ids}. An object of a removed class may be reported as a similar one that stays."
 
 
 def on_frame_size(network: Network, resizable: bool, sizes: Collection[tuple[int, int]]) -> Iterator[str]:
-    """A suggestion only, since frames of another shape would pay for it."""
+    """Suggest fitting the input, if all frames have one size. It is no default, as other shapes would lose detail."""
     if len(sizes) != 1:
         return
     [(width, height)] = sizes
@@ -39,6 +42,7 @@ def on_frame_size(network: Network, resizable: bool, sizes: Collection[tuple[int
             if not resizable:
                 fit_frame(network, (width, height))
             yield (
-                f"All calibration frames are {width}x{height}. If the camera's are too, --frame {width}x{height}"
-                f" makes the input {size[0]}x{size[1]}, which saves {saved:.0%} of the network's work."
+                f"All calibration frames are {width}x{height}. If the camera's are too,"
+                f" {option('frame', f'{width}x{height}')} makes the input {size[0]}x{size[1]}, which saves"
+                f" {saved:.0%} of the network's work."
             )

@@ -5,24 +5,25 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Bundle, GraphVariant, ModelSpec, with_one_version
-from edgekit.compiler import diagnostics, fusion, legacy, passes
-from edgekit.compiler.analysers import ANALYSERS
+from edgekit.compiler import diagnostics
 from edgekit.compiler.fp16 import half_risks
 from edgekit.compiler.importer import load_model
-from edgekit.compiler.int8.prequantized import check_quantization
 from edgekit.compiler.operators import OLDEST_JETPACK, Blocker, find_blockers, tensorrt_of
 from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.pipeline import RefusedModelError, prepare
 from edgekit.compiler.preprocessing import Overrides
-from edgekit.errors import InferenceError, InputError, ModelError
+from edgekit.errors import InputError, ModelError
+from edgekit.layers import variants
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `edgekit inspect` reports. What could not be learned is None or empty."""
+
     model: str
     jetpack: str
     tensorrt: str
@@ -37,37 +38,29 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
 
 
-def inspect(model: StrPath, settings: ConvertOptions, jetpack: str = OLDEST_JETPACK) -> Inspection:
-    progress = settings.progress
+def inspect(model: StrPath, options: ConvertOptions, jetpack: str = OLDEST_JETPACK) -> Inspection:
+    """Describe a bundle, or a source model as the first stages of a conversion find it."""
     found = Inspection(os.fspath(model), jetpack, ".".join(map(str, tensorrt_of(jetpack))))
     if Path(model).is_dir() or Path(model).suffix == ".edgekit":
-        if settings.overrides != Overrides() or settings.calib:
+        if options.overrides != Overrides() or options.calib:
             raise InputError(
                 f"The recipe of {model} was fixed by convert. Leave the options out, or inspect its source."
             )
         return with_one_version(model, lambda bundle: _of_bundle(bundle, found))
-    analyser = ANALYSERS[settings.task]
     try:
-        source = analyser.read_source(model, settings)
+        prepared = prepare(model, options, jetpack)
+    except RefusedModelError as error:
+        return replace(found, refusal=error.cause, blockers=list(error.blockers))
     except ModelError as error:
         if not Path(model).is_file():
             raise
         return replace(found, refusal=str(error), blockers=find_blockers(load_model(Path(model)).model, jetpack))
-    calibration = analyser.load_samples(source, settings, progress)
-    samples = calibration or ()
-    try:
-        check_quantization(source.model)
-        recognised = analyser.analyse(source, samples, settings, progress)
-    except (ModelError, InferenceError) as error:
-        return replace(found, refusal=str(error), blockers=find_blockers(source.model, jetpack))
-    resizable, spec, notes = source.resizable, recognised.network.spec, recognised.notes
-    rewriter = passes.optimise(recognised, resizable, samples, settings)
-    del source, recognised  # each of these holds the source's weights
+    network = prepared.rewriter.network
     return replace(
-        _with_graph(found, rewriter.network.proto, rewriter.network.spec.batch),
-        spec=spec,
-        fp16_risks=half_risks(rewriter.network, samples, progress=progress),
-        notes=[*notes, *diagnostics.on_rewrites(rewriter)],
+        _with_graph(found, network.model, network.spec.batch),
+        spec=prepared.source_spec,
+        fp16_risks=half_risks(network, prepared.calibration or (), progress=options.progress),
+        notes=[*prepared.source_notes, *diagnostics.on_rewrites(prepared.rewriter)],
     )
 
 
@@ -75,28 +68,29 @@ def _of_bundle(bundle: Bundle, found: Inspection) -> Inspection:
     manifest, report = bundle.manifest, bundle.manifest.report
     # A graph for plugins holds only its layers' names. Their bodies are in the first graph without plugins.
     standard = next(graph for graph in manifest.graphs if not graph.plugins)
-    first, model = (onnx.load_model_from_string(bundle.read(graph.file)) for graph in (manifest.graphs[0], standard))
+    model = graphs.parse(bundle.read(standard.file))
+    first = model if standard is manifest.graphs[0] else graphs.parse(bundle.read(manifest.graphs[0].file))
     recipes = [
         replace(recipe, mean=tuple(source["mean"]), std=tuple(source["std"]))
         for recipe, source in zip(manifest.spec.recipes, report.get("source_recipes", ()), strict=False)
     ]
     return replace(
-        _with_graph(found, model, model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 1),
+        _with_graph(found, model, (graphs.sizes(model.graph.inputs[0]) or (1,))[0] or 1),
         spec=manifest.spec.with_recipes(tuple(recipes) or manifest.spec.recipes),
         fp16_risks=(report.get("int8_in_fp16") or report.get("fp16") or {}).get("kept_in_fp32"),
         graphs=manifest.graphs,
-        layers=fusion.layer_names(first),
+        layers=variants.layer_names(first),
         notes=report.get("notes", []),
     )
 
 
-def _with_graph(found: Inspection, model: onnx.ModelProto, batch: int) -> Inspection:
+def _with_graph(found: Inspection, model: ir.Model, batch: int) -> Inspection:
     return replace(
         found,
         blockers=find_blockers(model, found.jetpack),
-        multiply_adds=sum(map(_multiply_adds, legacy.edit(fusion.without_plugins(model)).graph)) // batch,
-        weights=sum(math.prod(tensor.dims) for tensor in model.graph.initializer),
-        layers=fusion.layer_names(model),
+        multiply_adds=sum(map(_multiply_adds, graphs.edit(variants.without_plugins(model)).graph)) // batch,
+        weights=sum(math.prod(filter(None, graphs.sizes(value) or ())) for value in model.graph.initializers.values()),
+        layers=variants.layer_names(model),
     )
 
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
@@ -34,11 +33,6 @@ class Network:
     spec: ModelSpec
     decode: DecodeFunction | None = None  # the user's own, where a detector's spec has no head
     optimize: bool = True  # False: ONNX Runtime runs it node by node, as it is written
-
-    @cached_property
-    def proto(self) -> onnx.ModelProto:
-        """TRANSITIONAL."""
-        return ir.to_proto(self.model)
 
     @cached_property
     def task(self) -> Task[Any]:
@@ -87,7 +81,7 @@ class Network:
 
     def detect(self, sample: Sample, options: CallOptions) -> Detections:
         """Return a detector's detections, in the pixels of the sample's first frame."""
-        height, width = sample[0].shape[:2]
+        height, width = sample[self.spec.inputs.index(self.spec.recipes[0])].shape[:2]
         found: Detections = self.task.postprocess(self.run(sample), options, (width, height))
         return found
 

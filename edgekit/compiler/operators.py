@@ -67,9 +67,8 @@ def tensorrt_of(jetpack: str) -> tuple[int, int]:
     raise InputError(f"JetPack {jetpack!r} is not one that edgekit supports. Use 6.1, 6.2, 7.2 or 7.2.2.")
 
 
-def find_blockers(model: ir.Model | onnx.ModelProto, jetpack: str = OLDEST_JETPACK) -> list[Blocker]:
+def find_blockers(model: ir.Model, jetpack: str = OLDEST_JETPACK) -> list[Blocker]:
     """List what this JetPack's TensorRT cannot take, in branches, loops and functions too."""
-    model = ir.from_proto(model) if isinstance(model, onnx.ModelProto) else model  # TRANSITIONAL
     version, opset = tensorrt_of(jetpack), graphs.opset_of(model)
     graph = graphs.edit(variants.without_plugins(model)).graph
     found = Counter((node.op_type, *why) for node in graph.all_nodes() if (why := _refusal(node, version, opset)))

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from edgekit.defaults import CONF_THRESHOLD, DEFAULT_MAX_DROP
 from edgekit.errors import InputError, option
 from edgekit.media.cameras import refuse_camera
 from edgekit.progress import Progress, silent
@@ -19,7 +20,7 @@ from edgekit.progress import Progress, silent
 if TYPE_CHECKING:
     from edgekit.bundle import Scaling
     from edgekit.compiler.preprocessing import Overrides
-    from edgekit.tasks.detection.postprocess import DecodeFunction
+    from edgekit.tasks.task import DecodeFunction
 
 Default = TypeVar("Default")
 StrPath = str | os.PathLike[str]
@@ -47,19 +48,19 @@ class ConvertOptions:
     calib: StrPath | None = _option(
         None, "DIR|VIDEO|NPZ", "Frames like the camera's, or tensors, to calibrate and to verify on.", inspect=True
     )
-    frame: tuple[int, int] | None = _option(None, "WxH", "Fit the input to this camera's frames.")
+    frame: tuple[int, int] | str | None = _option(None, "WxH", "Fit the input to this camera's frames.")
     _: KW_ONLY
     task: str = _option("detect", "detect|segment|enhance|tensor", "What kind of model it is.", inspect=True)
-    outputs: Mapping[str, str] | None = _option(
+    outputs: Mapping[str, str] | str | None = _option(
         None, "NAME=KIND,...", "The dense outputs to keep: classes, mask, values or image.", inspect=True
     )
-    thermal: "Scaling | None" = _option(
+    thermal: Sequence[float | str] | str | None = _option(
         None, "LOW:HIGH", "The 16-bit counts that are black and white, or 1%:99%.", inspect=True
     )
     batch: int = _option(1, "N", "The most frames in one run.", int)
     classes: Sequence[str | int] | str | None = _option(None, "A,B", "Keep only these classes, by name or id.")
-    max_drop: float = _option(0.5, "POINTS", "What INT8 may lose: mAP50-95, for a detector.", float)
-    conf: float = _option(0.25, "X", "The deployed score threshold, at which INT8 is checked.", float)
+    max_drop: float = _option(DEFAULT_MAX_DROP, "POINTS", "What INT8 may lose: mAP50-95, for a detector.", float)
+    conf: float = _option(CONF_THRESHOLD, "X", "The deployed score threshold, at which INT8 is checked.", float)
     coco: StrPath | None = _option(None, "FILE", "COCO labels to measure INT8's loss on.")
     images: StrPath | None = _option(None, "DIR", "The labelled images. Default: the calibration frames.")
     worst_frames: int = _option(0, "N", "Show this many of INT8's worst frames in the report.", int)
@@ -96,8 +97,7 @@ class ConvertOptions:
         refuse_camera(self.calib, f"Record some of it, and pass that as {option('calib')}.")
         for path in (self.coco, self.images, self.names, self.recipe, *self.plugin_paths):
             refuse_camera(path, "Name a file.")
-        _ = self.frame_size, self.scaling, self.overrides  # parsing raises
-        vars(self).update(frame=self.frame_size, thermal=self.scaling, outputs=self.output_kinds)  # TRANSITIONAL
+        _ = self.frame_size, self.output_kinds, self.scaling, self.overrides  # parsing raises
         self._check_count("batch", 1, MAX_BATCH)
         self._check_count("keep_frames", 0, MAX_KEPT_FRAMES)
         self._check_count("worst_frames", 0, MAX_KEPT_FRAMES)

@@ -1,120 +1,127 @@
-"""From a source model to a published bundle."""
+"""The stages from a source model to a published bundle.
+
+    import -> analyse -> optimise -> set precision -> make the self-test -> write -> build the engine
+
+`prepare` is the first three, which `edgekit inspect` runs too. Each stage checks its result against the one before.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
-from edgekit.compiler import diagnostics, int8, operators, passes
+from edgekit.bundle import Bundle, Manifest, ModelSpec, publishing, write_bundle
+from edgekit.bundle.report import Report
+from edgekit.compiler import diagnostics, operators, passes
 from edgekit.compiler.analysers import ANALYSERS
-from edgekit.compiler.bundle_builder import BundleBuilder, Forms
 from edgekit.compiler.calibration import Calibration
-from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet
-from edgekit.compiler.importer import SourceModel
-from edgekit.compiler.int8.prequantized import check_quantization
+from edgekit.compiler.int8 import check_quantization
 from edgekit.compiler.memory import reclaim
-from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
-from edgekit.compiler.selftest_builder import SelfTestBuilder
+from edgekit.compiler.precisions import set_precision
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
-from edgekit.layers import variants
-from edgekit.progress import Progress
-from edgekit.runtime.build import build_if_possible
+from edgekit.layers.variants import layer_names
+from edgekit.runtime.engine_build import build_if_possible
 
 
 @dataclass(frozen=True)
 class Converted:
+    """A published bundle, and lines that say what became of this machine's engine."""
+
     bundle: Bundle
-    engine_lines: Sequence[str]  # what became of this machine's engine
+    engine_lines: Sequence[str]
 
 
-def convert(model: StrPath, output: StrPath, settings: ConvertOptions, old: Progress | None = None) -> Converted:
-    progress = old or settings.progress  # TRANSITIONAL
-    _check_task(settings)
-    settings.check_combinations()
+@dataclass(frozen=True)
+class Prepared:
+    """An optimised FP32 network, and what is known of its source. It does not keep the source's weights in memory."""
+
+    rewriter: passes.Rewriter
+    calibration: Calibration | None
+    source_spec: ModelSpec  # before any rewrite
+    source_notes: Sequence[str]  # what was assumed about it
+    source_sha256: str
+    resizable: bool  # the source takes any input size
+    prequantized: bool  # the source has Q/DQ pairs of its own
+
+
+class RefusedModelError(ModelError):
+    """A model was read and cannot be converted. The message also lists the operators that would stop it later."""
+
+    def __init__(self, cause: str, blockers: Sequence[operators.Blocker] = ()) -> None:
+        super().__init__(f"{cause}\n{operators.listed(blockers)}" if blockers else cause)
+        self.cause, self.blockers = cause, blockers
+
+
+def convert(model: StrPath, output: StrPath, options: ConvertOptions) -> Converted:
+    """Run every stage. The bundle appears at `output` only if all of them succeed."""
+    _check_options(options)
+    plugins = options.read_plugins()
     with publishing(output) as draft:
-        manifest, files = _compile(model, settings, progress)
+        manifest, files = _compile(model, plugins, options)
         reclaim()  # TensorRT needs the memory next
         bundle = write_bundle(draft, manifest, files)
-        try:
-            lines = build_if_possible(bundle, progress, settings.dla) if settings.build else []
-        except EngineError as error:
-            advice = "Nothing was written. Pass --no-build to get the bundle without this machine's engine."
-            raise EngineError("\n".join([str(error), *bundle.manifest.report["blockers"], advice])) from None
-    return Converted(Bundle.open(output), lines)
+        engine_lines = _build_engine(bundle, options) if options.build else []
+    return Converted(Bundle.open(output), engine_lines)
 
 
-def _compile(model: StrPath, settings: ConvertOptions, progress: Progress) -> tuple[Manifest, Mapping[str, bytes]]:
-    plugins = settings.read_plugins()
+def prepare(model: StrPath, options: ConvertOptions, jetpack: str = operators.OLDEST_JETPACK) -> Prepared:
+    """Import, analyse and optimise a model. A RefusedModelError lists what this JetPack's TensorRT cannot take."""
+    _check_options(options)
+    analyser, progress = ANALYSERS[options.task], options.progress
     progress("Reading the model", 0, 1)
-    analyser = ANALYSERS[settings.task]
-    source = analyser.read_source(model, settings)
-    prequantized = check_quantization(source.model)
-    if settings.precision == "int8" and settings.calib is None and not prequantized:
-        raise InputError(analyser.calibration_advice())
-    if plugins and not variants.layer_names(source.model):
-        raise InputError("No node of the model has a plugin_namespace attribute, so nothing would use --plugin.")
-    calibration = analyser.load_samples(source, settings, progress)
-    samples: Samples = calibration or ()
-    recognised = _recognise(source, samples, settings, progress)
-    resizable, digest = source.resizable, source.sha256
-    source_recipes, source_notes = recognised.network.spec.recipes, recognised.notes
-    rewriter = passes.optimise(recognised, resizable, samples, settings)
-    del source, recognised  # each of these holds the source's weights
-    network = rewriter.network
-
-    precision = "int8" if prequantized else settings.precision
-    evidence = ValidationSet.gather(network, samples, passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED)
-    quantized = int8.quantize(network, samples, settings) if precision == "int8" else None
-    self_test = SelfTestBuilder.for_network(network, evidence.real, samples[: settings.keep_frames], progress)
-    network.unload()
-    contents = BundleBuilder(self_test, plugins)
-    forms = Forms(precision, contents, evidence, progress)
-    if quantized:
-        forms.add_int8(quantized)
-    if not prequantized:
-        forms.add_float(passes.for_gpu(rewriter), None if quantized else lambda: passes.for_cpu(rewriter))
-    if quantized and settings.dla is not None and not prequantized:
-        forms.add_dla(network, settings)
-
-    notes = [*(calibration.notes if calibration else ()), *source_notes, *evidence.notes, *forms.notes]
-    notes += contents.add_self_test()
-    if precision != settings.precision:
-        notes.append("The model has Q/DQ pairs of its own, so the bundle is INT8.")
-    notes += diagnostics.on_rewrites(rewriter)
-    if settings.classes is not None:
-        notes.append(diagnostics.on_classes(network.spec.names))
-    if not settings.frame and settings.task == "detect" and isinstance(calibration, Calibration):
-        notes += diagnostics.on_frame_size(network, resizable, calibration.sizes)
-    blockers = operators.find_blockers(network.model)
-    report: Any = {
-        "precision": precision,
-        "checked": evidence.report,
-        **forms.report,
-        "source_recipes": [asdict(recipe) for recipe in source_recipes],
-        "source_notes": source_notes,
-        "calibration": calibration.report if calibration else None,
-        "rewrites": rewriter.applied,
-        "dropped": rewriter.dropped,
-        "blockers": [operators.listed(blockers)] if blockers else [],
-        "notes": notes,
-    }
-    return Manifest(network.spec, tuple(contents.graphs), digest, report), contents.files
-
-
-def _recognise(source: SourceModel, samples: Samples, settings: ConvertOptions, progress: Progress) -> Analysis:
-    """A refusal also lists all that would stop the model later."""
+    source = analyser.read_source(model, options)
     try:
-        return ANALYSERS[settings.task].analyse(source, samples, settings, progress)
+        prequantized = check_quantization(source.model)
+        if options.precision == "int8" and options.calib is None and not prequantized:
+            raise InputError(analyser.calibration_advice())
+        if options.plugin_paths and not layer_names(source.model):
+            unused = f"nothing would use {option('plugins')}"
+            raise InputError(f"No node of the model has a plugin_namespace attribute, so {unused}.")
+        calibration = analyser.load_samples(source, options, progress)
+        analysis = analyser.analyse(source, calibration or (), options, progress)
     except (ModelError, InferenceError) as error:
-        if blockers := operators.find_blockers(source.model):
-            raise ModelError(f"{error}\n{operators.listed(blockers)}") from None
-        raise
+        raise RefusedModelError(str(error), operators.find_blockers(source.model, jetpack)) from None
+    rewriter = passes.optimise(analysis, source.resizable, calibration or (), options)
+    spec = analysis.network.spec
+    return Prepared(rewriter, calibration, spec, analysis.notes, source.sha256, source.resizable, prequantized)
 
 
-def _check_task(options: ConvertOptions) -> None:  # TRANSITIONAL
-    analyser = ANALYSERS[options.task]
-    unused = [*analyser.unused_options, *["dla"] * (options.precision == "int8" and not analyser.int8_on_dla)]
-    if given := [option(name) for name in options.given if name in unused]:
-        task = option("task", options.task)
-        raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")
+def _check_options(options: ConvertOptions) -> None:
+    ANALYSERS[options.task].refuse_unused(options)
+    options.check_combinations()
+
+
+def _compile(
+    model: StrPath, plugins: Mapping[str, bytes], options: ConvertOptions
+) -> tuple[Manifest, Mapping[str, bytes]]:
+    """Return a bundle's manifest and its other files. No network outlives the call."""
+    prepared = prepare(model, options)
+    rewriter, calibration = prepared.rewriter, prepared.calibration
+    network = rewriter.network
+    builder = set_precision(rewriter, calibration or (), prepared.prequantized, plugins, options)
+    builder.add_self_test()
+
+    notes = [*(calibration.notes if calibration else ()), *prepared.source_notes, *builder.notes]
+    notes += diagnostics.on_rewrites(rewriter)
+    if options.classes is not None:
+        notes.append(diagnostics.on_classes(network.spec.names))
+    if calibration and not options.frame and "frame" not in ANALYSERS[options.task].unused_options:
+        notes += diagnostics.on_frame_size(network, prepared.resizable, calibration.sizes)
+    blockers = operators.find_blockers(network.model)
+    report = builder.report | Report(
+        source_recipes=[asdict(recipe) for recipe in prepared.source_spec.recipes],
+        source_notes=list(prepared.source_notes),
+        calibration=calibration.report if calibration else None,
+        rewrites=rewriter.applied,
+        dropped=rewriter.dropped,
+        blockers=[operators.listed(blockers)] if blockers else [],
+        notes=notes,
+    )
+    return Manifest(network.spec, tuple(builder.graphs), prepared.source_sha256, report), builder.files
+
+
+def _build_engine(bundle: Bundle, options: ConvertOptions) -> list[str]:
+    try:
+        return build_if_possible(bundle, options.progress, options.dla)
+    except EngineError as error:
+        advice = f"Nothing was written. Pass {option('build', False)} to get the bundle without this machine's engine."
+        raise EngineError("\n".join([str(error), *bundle.manifest.report["blockers"], advice])) from None

@@ -67,7 +67,7 @@ def _check_plugin(folder: Path, layer: str) -> tuple[bool, str]:
 def plugin_bundle(name: str, output: Path) -> Bundle:
     """Write a bundle of one layer alone, whose self-test compares the plugin with the layer's standard-op body."""
     network = _layer_network(name)
-    builder = BundleBuilder(SelfTestBuilder(network.spec, generated_samples(1)), {})
+    builder = BundleBuilder(SelfTestBuilder(network.spec, generated_samples(1)))
     builder.add("fp32", "fp32", network, cpu=True)
     builder.add_self_test()
     with publishing(output) as draft:

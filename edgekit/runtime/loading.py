@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from edgekit.backends.backend import Backend, GpuLoader, LoadedGraph, NotBuiltError, cpu_graph
-from edgekit.backends.defaults import default_backend
 from edgekit.backends.onnx_runtime import OfflineCoresError, Session
+from edgekit.backends.selection import default_backend
 from edgekit.bundle import Bundle, GraphVariant, with_one_version
 from edgekit.bundle.reader import ManifestChangedError
 from edgekit.compare.comparison import Check, Comparison

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.backends.backend import Backend
-from edgekit.backends.defaults import default_backend
+from edgekit.backends.selection import default_backend
 from edgekit.bundle import Bundle, GraphVariant, ModelInput, ModelSpec, Precision, TensorInput, with_one_version
 from edgekit.errors import EdgekitError, InputError, option
 from edgekit.media.cameras import refuse_camera

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from edgekit.bundle import Bundle, GraphVariant
-from edgekit.compare.comparison import CONF_THRESHOLD, Check, Comparison
+from edgekit.compare.comparison import Check, Comparison
 from edgekit.compare.output_summary import spreads_of
 from edgekit.compare.selftest import MIN_OBJECTS, SampleRun, SelfTest, verdict_on
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import VerificationError, option
 from edgekit.runtime.frames import describe_sample
 from edgekit.runtime.inference import Pipeline

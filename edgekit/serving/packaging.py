@@ -16,6 +16,7 @@ from edgekit.bundle import Bundle, GraphVariant, ModelSpec
 from edgekit.bundle.writer import publishing, writing
 from edgekit.compare.selftest import SelfTest
 from edgekit.compiler.network import Network
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import BundleError, InputError, VerificationError
 from edgekit.runtime.preprocess import feed_of
 from edgekit.runtime.verification import read_self_test
@@ -33,7 +34,7 @@ _DEEPSTREAM_MODES = {"fp32": 0, "fp16": 2}
 _NMS, _NO_CLUSTERING = 2, 4
 
 
-def package(bundle: Bundle, target: str, output: Path, conf: float = 0.25) -> tuple[GraphVariant, int]:
+def package(bundle: Bundle, target: str, output: Path, conf: float = CONF_THRESHOLD) -> tuple[GraphVariant, int]:
     """Write a new folder for Triton or DeepStream. Return the graph variant in it, and how many boxes were checked."""
     spec = bundle.manifest.spec
     if target not in ("triton", "deepstream"):

@@ -10,6 +10,7 @@ from onnx_ir import Value
 
 from edgekit import graphs
 from edgekit.bundle import Head, Level, ModelSpec, Span
+from edgekit.defaults import MAX_DETECTIONS
 from edgekit.layers.functions import Builder
 
 INPUT = "pixels"
@@ -18,7 +19,6 @@ SCORES, CLASSES, BOXES = "detection_scores", "detection_classes", "detection_box
 
 _OUTPUTS = SCORES, CLASSES, BOXES
 _CANDIDATES = 3000  # TensorRT's TopK stops at 3,840
-_DETECTIONS = 300
 
 _SpanReader = Callable[[Span, Level, range], Value]
 
@@ -45,7 +45,7 @@ def build_serving_model(network: ir.Model, spec: ModelSpec, conf: float | None) 
     boxes = op.Gather(op.Div(corners, np.array([recipe.width, recipe.height] * 2, float)), [1, 0, 3, 2], axis=2)
     results, rows = _best(op, head, scores, boxes)
     if conf is not None and head.iou is not None:
-        rows = min(rows, _DETECTIONS)
+        rows = min(rows, MAX_DETECTIONS)
         results = _suppress(op, head, results, conf, rows)
 
     for value, name in zip(results, _OUTPUTS, strict=True):
@@ -102,7 +102,7 @@ def _corners(op: Builder, read: _SpanReader, head: Head, level: Level) -> Value:
 def _best(op: Builder, head: Head, scores: Value, boxes: Value) -> tuple[list[Value], int]:
     """Return the best candidates' scores, classes and boxes, and how many there are."""
     per_cell = head.classes if head.multi_label else 1
-    rows = min(head.cells * per_cell, _CANDIDATES if head.iou is not None else head.top_k or _DETECTIONS)
+    rows = min(head.cells * per_cell, _CANDIDATES if head.iou is not None else head.top_k or MAX_DETECTIONS)
     if head.multi_label:
         best, pairs = op.node("TopK", [op.Reshape(scores, [0, -1]), [rows]], 2)
         cells = op.Div(pairs, head.classes)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from edgekit.backends.executor import Tensors, TensorType
 from edgekit.bundle import Head, ModelSpec, Recipe
 from edgekit.compare.comparator import Comparator
-from edgekit.compare.comparison import CONF_THRESHOLD
+from edgekit.defaults import CONF_THRESHOLD, MAX_DETECTIONS
 
 if TYPE_CHECKING:
     from edgekit.backends.cuda.gpu import Gpu
@@ -35,7 +35,7 @@ class CallOptions(NamedTuple):
 
     conf: float = CONF_THRESHOLD
     iou: float | None = None  # None: the head's own
-    max_det: int = 300
+    max_det: int = MAX_DETECTIONS
     multi_label: bool = False
     classes: tuple[int, ...] | None = None
     suppress: bool = True  # False: skip NMS

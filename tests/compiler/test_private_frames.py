@@ -17,8 +17,8 @@ from tests.support.videos import write_video
 # Converts or inspects until a stage has begun, says so, and waits there.
 PAUSED = """
 import signal, sys, time
-from edgekit.compiler import convert, inspection
-from edgekit.compiler.options import Settings
+from edgekit.compiler import inspection, pipeline
+from edgekit.compiler.options import ConvertOptions
 
 command, stage, model, video, output = sys.argv[1:]
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
@@ -28,11 +28,11 @@ def pause(now, done=1, total=1):
         print("paused", flush=True)
         time.sleep(300)
 
-convert.build_if_possible = lambda *_: pause("Building the engine")
+pipeline.build_if_possible = lambda *_: pause("Building the engine")
 if command == "inspect":
-    inspection.inspect(model, Settings(calib=video), progress=pause)
+    inspection.inspect(model, ConvertOptions(calib=video, progress=pause))
 else:
-    convert.convert(model, output, Settings("fp32", video, keep_frames=2), pause)
+    pipeline.convert(model, output, ConvertOptions("fp32", video, keep_frames=2, progress=pause))
 """
 
 # Replaces a bundle, and is killed before it removes the old one.

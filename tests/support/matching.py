@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from edgekit.compare.comparison import CONF_THRESHOLD, EXACT, FP16
+from edgekit.compare.comparison import EXACT, FP16
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.tasks.detection.matching import match_detections
 
 

@@ -7,7 +7,7 @@ from edgekit.compiler.calibration import Calibration, load_calibration
 from edgekit.compiler.importer import ImportRules, SourceModel, read_source
 from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
-from edgekit.errors import option
+from edgekit.errors import InputError, option
 from edgekit.progress import Progress
 
 BOX_OPTIONS = ("frame", "classes", "coco", "conf", "worst_frames", "decode")
@@ -29,6 +29,13 @@ class Analyser:
     int8_on_dla: bool = False
     load: Callable[[SourceModel, StrPath, ConvertOptions, Progress], Calibration] = load_frames
     calibration_data: str = "frames like those that the camera will see. Pass {calib} a folder or a video"
+
+    def refuse_unused(self, options: ConvertOptions) -> None:
+        """Raise InputError if the user gave options that mean nothing for the task."""
+        unused = [*self.unused_options, *["dla"] * (options.precision == "int8" and not self.int8_on_dla)]
+        if given := [option(name) for name in options.given if name in unused]:
+            task = option("task", options.task)
+            raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")
 
     def read_source(self, model: StrPath, options: ConvertOptions) -> SourceModel:
         """Read an ONNX file or a model on the hub."""

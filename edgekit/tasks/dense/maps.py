@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from edgekit.arguments import fraction, positive_count
 from edgekit.bundle import Map
+from edgekit.defaults import MAX_DETECTIONS
 from edgekit.errors import InputError
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.masks import Masks, Patch
@@ -47,7 +48,7 @@ class Maps(Mapping[str, NDArray[Any]]):
         """Where the soft mask is above 0.5."""
         return self.soft_mask > MASK_THRESHOLD
 
-    def targets(self, conf: float = MASK_THRESHOLD, max_det: int = 300) -> Detections:
+    def targets(self, conf: float = MASK_THRESHOLD, max_det: int = MAX_DETECTIONS) -> Detections:
         """Return the mask's connected parts as detections with centroids, best first.
 
         Args:

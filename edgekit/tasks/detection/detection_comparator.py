@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.bundle import ModelSpec
 from edgekit.compare.comparator import NOT_FINITE, Comparator, Objects, Observation
-from edgekit.compare.comparison import CONF_THRESHOLD, FP16, Budget, Comparison, LossEstimate, Tolerance
+from edgekit.compare.comparison import FP16, Budget, Comparison, LossEstimate, Tolerance
 from edgekit.compare.selftest import MIN_OBJECTS
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InferenceError, VerificationError, option
 from edgekit.tasks.detection.decode import Candidates, Floats, channels_of, decode, decode_with_cells, pick
 from edgekit.tasks.detection.detections import Detections

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.bundle import Head
-from edgekit.compare.comparison import DEFAULT_MAX_DROP, Budget, Check, LossEstimate
+from edgekit.compare.comparison import Budget, Check, LossEstimate
+from edgekit.defaults import DEFAULT_MAX_DROP
 from edgekit.tasks.detection.decode import Candidates, Floats
 from edgekit.tasks.detection.extras import MaskLogits, Survivors, corners_of, keypoints_of
 from edgekit.tasks.detection.matching import SAME_OBJECT_IOU, keypoint_similarity, overlap

@@ -11,8 +11,7 @@ from edgekit.tasks.detection.decode import Candidates, decode, decode_with_cells
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.extras import corners_of, gather, with_extras
 from edgekit.tasks.detection.nms import suppress
-from edgekit.tasks.task import CallOptions, FrameSize
-from edgekit.tasks.task import DecodeFunction as DecodeFunction  # TRANSITIONAL
+from edgekit.tasks.task import CallOptions, DecodeFunction, FrameSize
 
 
 def postprocess(

@@ -10,7 +10,7 @@ import pytest
 
 import edgekit
 from edgekit import graphs
-from edgekit.backends import defaults
+from edgekit.backends import selection
 from edgekit.backends.backend import VerificationRun
 from edgekit.backends.tensorrt import engine_cache as store
 from edgekit.backends.tensorrt import library
@@ -79,7 +79,7 @@ def test_with_no_tensorrt_the_message_says_how_to_build_on_the_device(bundle, mo
 
 
 def test_a_gpu_with_no_tensorrt_raises_instead_of_using_the_cpu(bundle, monkeypatch):
-    monkeypatch.setattr(defaults, "find_gpu", lambda: ORIN)
+    monkeypatch.setattr(selection, "find_gpu", lambda: ORIN)
     monkeypatch.setattr(library, "installed_module", lambda: None)
     monkeypatch.setattr(store, "load_tensorrt", library.load_tensorrt.__wrapped__)
     with pytest.raises(EngineError, match="TensorRT is not installed"):

@@ -12,9 +12,9 @@ from edgekit import graphs
 from edgekit.backends.onnx_runtime import Session
 from edgekit.backends.tensorrt.builder import build_plan
 from edgekit.backends.tensorrt.library import installed_module
-from edgekit.compare.comparison import DEFAULT_MAX_DROP
 from edgekit.compiler.fp16 import with_half_rounding
 from edgekit.compiler.network import Network
+from edgekit.defaults import DEFAULT_MAX_DROP
 from edgekit.evaluation.targets import count, pair_masks, score_targets
 from edgekit.media.images import find_images, read_image
 from edgekit.tasks.registry import task_for

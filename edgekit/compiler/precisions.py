@@ -1,0 +1,108 @@
+"""Setting the precision: which graph variants a bundle gets, in the order in which a GPU should try them.
+
+INT8   Q/DQ typed as FP16; Q/DQ typed as FP32; the FP16 and FP32 variants as fallbacks; and the DLA's, on request
+FP16   FP16; FP32; and the CPU's, where its own rewrites apply
+FP32   FP32; and the CPU's
+"""
+
+import json
+from collections.abc import Mapping
+
+from edgekit.bundle import Precision
+from edgekit.bundle.report import Fp16Report, Report
+from edgekit.compiler import int8, passes
+from edgekit.compiler.bundle_builder import BundleBuilder
+from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet, checked_half
+from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.selftest_builder import SelfTestBuilder
+from edgekit.errors import VerificationError, option
+from edgekit.progress import Progress
+
+REPORT_PAGE = "report.html"
+
+_DLA_RANGES = "dla-ranges.json"
+
+
+def set_precision(
+    rewriter: passes.Rewriter,
+    samples: Samples,
+    prequantized: bool,
+    plugins: Mapping[str, bytes],
+    options: ConvertOptions,
+) -> BundleBuilder:
+    """Make and check each variant of an optimised network. Raises VerificationError if the wanted one fails."""
+    network, progress = rewriter.network, options.progress
+    precision = "int8" if prequantized else options.precision
+    frames = passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED
+    validation = ValidationSet.gather(network, samples, frames)
+    quantized = int8.quantize(network, samples, options) if precision == "int8" else None
+    self_test = SelfTestBuilder.for_network(network, validation.real, samples[: options.keep_frames], progress)
+    network.unload()
+    builder = BundleBuilder(self_test, plugins, Report(precision=precision, checked=validation.report))
+    builder.notes += validation.notes
+    if precision != options.precision:
+        builder.notes.append("The model has Q/DQ pairs of its own, so the bundle is INT8.")
+
+    if quantized:
+        _add_int8(builder, quantized, validation, progress)
+    if prequantized:
+        return builder
+    on_gpu = passes.for_gpu(rewriter)
+    if precision != "fp32" and (half := _add_half(builder, "fp16", on_gpu, validation, progress)):
+        builder.report["fp16"] = half
+    # The CPU's variant is made after the FP16 one, which needs the most memory. In INT8 the CPU runs the Q/DQ graph.
+    on_cpu = None if quantized else passes.for_cpu(rewriter)
+    builder.add("fp32", "fp32", on_gpu, cpu=on_cpu is on_gpu)
+    if on_cpu and on_cpu is not on_gpu:
+        builder.add("cpu", "fp32", on_cpu, gpu=False, cpu=True)
+    if quantized and options.dla is not None:
+        _add_dla(builder, network, samples, options)
+    return builder
+
+
+def _add_int8(builder: BundleBuilder, quantized: int8.Quantized, validation: ValidationSet, progress: Progress) -> None:
+    network = quantized.network
+    if half := _add_half(builder, "int8", network, validation, progress):
+        builder.report["int8_in_fp16"] = half
+    kept = tuple(half["kept_in_fp32"]) if half else ()
+    builder.add("int8-fp32", "int8", network, cpu=True, weakly_typed=True, needs_fp32=not half, fp32_tensors=kept)
+    builder.files[REPORT_PAGE] = quantized.page.encode()
+    builder.report.update({"int8": quantized.report, "int8_rows": quantized.rows})
+    builder.notes += quantized.notes
+
+
+def _add_half(
+    builder: BundleBuilder, precision: Precision, network: Network, validation: ValidationSet, progress: Progress
+) -> Fp16Report | None:
+    """Add a network typed as FP16. If that fails its check, only an INT8 bundle can do without it."""
+    try:
+        half = checked_half(network, validation, progress)
+    except VerificationError as error:
+        if builder.report["precision"] == "fp16":
+            raise VerificationError(
+                f"In FP16 the model does not match its source: {error}. Convert with {option('precision', 'fp32')}."
+            ) from None
+        kind = "Q/DQ" if precision == "int8" else "fallback"
+        builder.notes.append(f"The FP16-typed {kind} graph is left out: {error}.")
+        return None
+    builder.add(precision, precision, half.network, half.rounded, needs_fp32=bool(half.report["kept_in_fp32"]))
+    return half.report
+
+
+def _add_dla(builder: BundleBuilder, network: Network, samples: Samples, options: ConvertOptions) -> None:
+    """Add the variant for a DLA on TensorRT 10. On TensorRT 11 a DLA takes the GPU's."""
+    try:
+        implicit = int8.implicit_int8(network, samples, options)
+    except VerificationError as error:
+        builder.notes.append(
+            f"On TensorRT 10 a DLA needs every tensor in INT8, which loses too much, so it will run FP16. {error}."
+            f" Raise {option('max_drop')} to allow it."
+        )
+        return
+    risky = not any(graph.precision == "fp16" and not graph.needs_fp32 for graph in builder.graphs)
+    builder.files[_DLA_RANGES] = json.dumps(implicit.ranges).encode()
+    builder.add("dla", "int8", implicit.network, implicit.simulated, gpu=False, needs_fp32=risky, ranges=_DLA_RANGES)
+    # A DLA rounds at fewer places than the simulation does, so its engine lies between that and the float network.
+    builder.self_test.add([], "dla", implicit.network)
+    builder.notes.append(f"On a DLA with TensorRT 10, INT8 is estimated to lose {implicit.drop:.2f} points.")
