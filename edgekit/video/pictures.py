@@ -14,6 +14,8 @@ from edgekit.media.limits import check_size
 
 if TYPE_CHECKING:
     from av import VideoFormat, VideoFrame, VideoStream
+    from av.container import InputContainer
+
 # For FFmpeg's pixel formats that need no conversion to BGR: the format to ask for, and the Detector's name for it.
 _NATIVE = {"yuv420p": ("nv12", "nv12"), "nv12": ("nv12", "nv12"), "yuyv422": ("yuyv422", "yuyv")}
 _TO_BGR = {
@@ -25,6 +27,15 @@ _TO_BGR = {
 _BT601 = (2, 5, 6)  # FFmpeg's colour spaces: unspecified, BT.470BG and SMPTE 170M
 FULL_RANGE = 2
 _SENSOR_BITS = 14  # colour of 10 or 12 bits is ordinary video
+
+
+def open_container(target: str, **options: Any) -> "InputContainer":
+    """Open a file or a camera with PyAV. Before version 19 it must be told to accept tags that are not UTF-8."""
+    import av
+
+    if int(av.__version__.partition(".")[0]) < 19:
+        options["metadata_errors"] = "replace"
+    return av.open(target, "r", **options)
 
 
 class Geometry(NamedTuple):

@@ -110,7 +110,8 @@ class Recorder:
         self._playable_bytes, self._failed = 0, False  # the bytes up to the end of the last whole fragment
         self._container = av.open(f"file:{path}", "w", "mp4", container_options=_CONTAINER)
         self._stream = self._container.add_stream("h264", 30, {"preset": "superfast", "tune": "zerolatency"})
-        self._stream.height, self._stream.width = (side + side % 2 for side in first.shape[:2])
+        encoder = self._stream.codec_context
+        encoder.height, encoder.width = (side + side % 2 for side in first.shape[:2])
         self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, _TICKS)
         self._stream.codec_context.colorspace = _BT601
         self._time: float | None = None

@@ -13,7 +13,7 @@ from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import IMAGE_SUFFIXES
 from edgekit.video.damage import DamageCheck, has_zeros
-from edgekit.video.pictures import FULL_RANGE, DecodedFrame, FrameConverter, Picture
+from edgekit.video.pictures import FULL_RANGE, DecodedFrame, FrameConverter, Picture, open_container
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -74,7 +74,7 @@ class Video(AbstractContextManager["Video"]):
         if stream is None or stream.codec_context is None:
             self.close()
             raise InputError(f"{self.name} holds no video that FFmpeg can decode. Encode it again as H.264.")
-        self._stream, stream.thread_type = stream, "AUTO"
+        self._stream, stream.codec_context.thread_type = stream, "AUTO"
         if self._container.format.name in _ERROR_HIDING_FORMATS:
             stream.codec_context.options = {"err_detect": "explode"}
         self._convert = FrameConverter(stream)
@@ -90,9 +90,9 @@ class Video(AbstractContextManager["Video"]):
         """Decode fewer large frames in parallel, since each thread holds its own. Call it before reading."""
         most = _THREADED_PIXELS // max(1, self._stream.codec_context.width * self._stream.codec_context.height)
         if most < 2:
-            self._stream.thread_type = "SLICE"
+            self._stream.codec_context.thread_type = "SLICE"
         elif most <= (os.cpu_count() or 1):
-            self._stream.thread_count = most
+            self._stream.codec_context.thread_count = most
 
     def pictures(self) -> Generator[Picture, None, None]:
         """Yield every frame, with as little conversion as the Detector needs."""
@@ -102,7 +102,7 @@ class Video(AbstractContextManager["Video"]):
     def decoded(self) -> Generator[DecodedFrame, None, None]:
         """Yield every frame as it is stored."""
         for index, frame in enumerate(self._decode()):
-            time = float(index / (self._stream.guessed_rate or 1)) if frame.pts is None else frame.time - self._start
+            time = float(index / (self._stream.guessed_rate or 1)) if frame.time is None else frame.time - self._start
             yield self._convert(frame, time)
 
     def frames_at(self, indices: Iterable[int]) -> Iterator[NDArray[Any]]:
@@ -247,7 +247,7 @@ def _open(path: Path) -> "InputContainer":
     try:
         # Without its protocol, FFmpeg would read a name such as "cam1:00.mp4" as one.
         with path.open("rb"):
-            return av.open(f"file:{path}", "r", metadata_errors="replace")
+            return open_container(f"file:{path}")
     except av.FFmpegError:
         raise InputError(f"{path} is cut off, or is not a video that FFmpeg reads. Encode it again as H.264.") from None
     except OSError as error:

@@ -33,6 +33,14 @@ def test_limiting_memory_loses_no_frame(ramp, monkeypatch, pixels):
         assert numbers(video) == list(range(30))
 
 
+def test_tags_that_are_not_utf_8_do_not_stop_a_file(tmp_path):
+    path = write_video(tmp_path / "tagged.avi", [np.zeros((48, 64, 3), np.uint8)] * 3)
+    assert b"Lavf" in path.read_bytes()  # the encoder's name
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    with Video(path) as video:
+        assert len(list(video)) == 3
+
+
 def test_chosen_frames_are_exact(ramp):
     with Video(ramp) as video:
         assert numbers(video.frames_at([17, 3, 29, 99])) == [3, 17, 29]

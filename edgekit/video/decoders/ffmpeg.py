@@ -7,7 +7,7 @@ from typing import Any
 import av
 
 from edgekit.video.decoders.decoder_worker import Message, MessageSender
-from edgekit.video.pictures import FrameConverter
+from edgekit.video.pictures import FrameConverter, open_container
 
 
 class Backlog:
@@ -34,7 +34,7 @@ class Backlog:
 def decode(sender: MessageSender, target: str, layout: str, options: dict[str, str]) -> tuple[Message, str]:
     """Send a camera's frames until it ends or fails, and return the last message with its text."""
     try:
-        with av.open(target, "r", layout, container_options=options, metadata_errors="replace") as container:
+        with open_container(target, format=layout, container_options=options) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 return Message.FAILED, "It offers no video that FFmpeg can decode"
             convert = FrameConverter(container.streams.video[0])
