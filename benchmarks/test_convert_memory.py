@@ -45,7 +45,7 @@ def folder_of(frames, path):
 def video_of(frames, path):
     with av.open(path.with_suffix(".mp4"), "w") as file:
         stream = file.add_stream("libx264", rate=10, options={"preset": "ultrafast", "x264-params": "ref=3:bframes=2"})
-        stream.width, stream.height = _8K
+        stream.codec_context.width, stream.codec_context.height = _8K
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="bgr24")))
         file.mux(stream.encode())

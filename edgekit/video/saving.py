@@ -13,7 +13,7 @@ from typing import Any
 import cv2
 from numpy.typing import NDArray
 
-from edgekit.errors import InputError
+from edgekit.errors import InputError, option
 
 _KEPT_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
 _BAD_NAME_ERRORS = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
@@ -47,7 +47,7 @@ class ResultSaver:
         suffix = name.suffix if name.suffix.lower() in _KEPT_SUFFIXES else ".png"
         encoded, content = cv2.imencode(suffix, pixels)
         if not encoded:
-            raise SaveError(f"OpenCV cannot encode the result for {name}. Leave out --save.")
+            raise SaveError(f"OpenCV cannot encode the result for {name}. Leave out {option('save')}.")
         with self._writing():
             path = self._create_unique(name.with_suffix(suffix))
             try:
@@ -69,7 +69,7 @@ class ResultSaver:
                 self._recordings[source].add(pixels, time)
         except av.FFmpegError as error:
             self._recordings.pop(source, None)
-            raise SaveError(f"FFmpeg cannot encode {name}: {error.strerror}. Leave out --save.") from None
+            raise SaveError(f"FFmpeg cannot encode {name}: {error.strerror}. Leave out {option('save')}.") from None
 
     def close(self) -> None:
         """Finish the videos. The saver can be used again."""
@@ -112,8 +112,8 @@ class Recorder:
         self._stream = self._container.add_stream("h264", 30, {"preset": "superfast", "tune": "zerolatency"})
         encoder = self._stream.codec_context
         encoder.height, encoder.width = (side + side % 2 for side in first.shape[:2])
-        self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, _TICKS)
-        self._stream.codec_context.colorspace = _BT601
+        self._stream.time_base = encoder.time_base = Fraction(1, _TICKS)
+        encoder.colorspace = _BT601
         self._time: float | None = None
         self._tick, self._gap = 0, _FIRST_GAP
 

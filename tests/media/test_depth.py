@@ -28,12 +28,12 @@ HOT[0, :3] = 65535
 def write_counts(path, frames, pixel_format="gray16le"):
     """Lossless, with these very values."""
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("ffv1", 10)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        height, width = frames[0].shape[:2]
+        stream = container.add_stream("ffv1", 10, width=width, height=height, pix_fmt=pixel_format)
         for counts in frames:
-            frame = av.VideoFrame(stream.width, stream.height, pixel_format)
+            frame = av.VideoFrame(width, height, pixel_format)
             for plane in frame.planes:
-                plane.update(np.pad(counts, [(0, 0), (0, plane.line_size // 2 - stream.width)]).tobytes())
+                plane.update(np.pad(counts, [(0, 0), (0, plane.line_size // 2 - width)]).tobytes())
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

@@ -50,10 +50,11 @@ def write_clip(
     settings["x264-params"] = f"keyint={key_interval}:scenecut=0:threads=1"
     with av.open(f"file:{path}", "w", container_options=options) as container:
         stream = container.add_stream("libx264", 30, settings)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
-        stream.codec_context.colorspace = colorspace
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames[0].shape[:2], pixel_format
+        encoder.colorspace = colorspace
         if aspect:
-            stream.codec_context.sample_aspect_ratio = aspect
+            encoder.sample_aspect_ratio = aspect
         for number, pixels in enumerate(frames, start):
             frame = av.VideoFrame.from_ndarray(pixels, "bgr24")
             frame = frame.reformat(format=pixel_format, dst_colorspace="itu709" if colorspace == 1 else "itu601")

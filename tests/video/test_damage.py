@@ -42,7 +42,7 @@ def encode(path, gaps=(1,), left_out=0, time=0):
     choose = random.Random(0).choice
     with av.open(str(path), "w", container_options=container_options) as container:
         stream = container.add_stream(codec, 25, {"g": "10", "preset": "veryfast", "threads": "1"} | options)
-        stream.height, stream.width = TEXTURE.shape[:2]
+        stream.codec_context.height, stream.codec_context.width = TEXTURE.shape[:2]
         packets = []
         for number in range(FRAMES):
             frame = av.VideoFrame.from_ndarray(np.roll(TEXTURE, 3 * number, axis=1), "bgr24")
