@@ -52,7 +52,9 @@ class Bundle:
 
     path: Path
     manifest: Manifest
-    open_files: dict[str, BinaryIO] = field(default_factory=dict, compare=False, repr=False)  # see `_held`
+    manifest_text: bytes = field(compare=False, repr=False)  # as it was read
+    cache_key: str = field(compare=False, repr=False)  # the hash of its fields as written, which no migration changes
+    open_files: dict[str, BinaryIO] = field(default_factory=dict, compare=False, repr=False)  # see `_with_open_files`
 
     @classmethod
     def open(cls, path: StrPath) -> "Bundle":
@@ -61,24 +63,14 @@ class Bundle:
         Raises:
             BundleError: The folder is missing, is no bundle, is damaged, or has a newer format.
         """
-        path = Path(path)
-        try:
-            if not path.exists():
-                raise BundleError(f"{path} does not exist. Check the path, or make the bundle with `edgekit convert`.")
-            text = (path / MANIFEST_FILE).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            raise BundleError(
-                f"{path} is not a bundle, which is a folder with a {MANIFEST_FILE}. Make one with `edgekit convert`."
-            ) from None
-        except OSError as error:
-            raise BundleError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-        return cls.parse(path, text)
+        return cls.parse(Path(path), _manifest_text(Path(path)))
 
     @classmethod
     def parse(cls, path: Path, text: bytes) -> "Bundle":
         """Make a bundle from the text of its manifest."""
         try:
-            header = msgspec.json.decode(text, type=_Header)
+            fields = msgspec.json.decode(text)
+            header = msgspec.convert(fields, _Header)
             if header.format != FORMAT:
                 raise msgspec.ValidationError(f"its format is {header.format!r}")
             if header.format_version > FORMAT_VERSION:
@@ -86,11 +78,12 @@ class Bundle:
                     f"{path} has bundle format {header.format_version}, and this edgekit reads up to"
                     f" {FORMAT_VERSION}. Upgrade edgekit, or convert the model again with this version."
                 )
-            fields = json.loads(text)
-            bundle = cls(path.absolute(), read_manifest(fields))
+            manifest = read_manifest(fields)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise damaged(path, f"{MANIFEST_FILE} cannot be read: {error}") from None
-        if fields.pop(CHECKSUM, None) != checksum(fields):
+        stated = fields.pop(CHECKSUM, None)
+        bundle = cls(path.absolute(), manifest, text, sha256(msgspec.json.encode(fields)))
+        if stated != checksum(fields):
             raise ManifestChangedError(bundle)
         return bundle
 
@@ -122,8 +115,27 @@ class Bundle:
 
     def check_not_replaced(self) -> None:
         """Raise unless its path still leads to the same files."""
-        if Bundle.open(self.path).manifest.files != self.manifest.files:
+        if _replacement(self, _manifest_text(self.path)):
             raise BundleError(f"The bundle {self.path} was replaced by another while it was in use. Open it again.")
+
+
+def _manifest_text(path: Path) -> bytes:
+    try:
+        if not path.exists():
+            raise BundleError(f"{path} does not exist. Check the path, or make the bundle with `edgekit convert`.")
+        return (path / MANIFEST_FILE).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise BundleError(
+            f"{path} is not a bundle, which is a folder with a {MANIFEST_FILE}. Make one with `edgekit convert`."
+        ) from None
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _replacement(bundle: Bundle, text: bytes) -> Bundle | None:
+    """Return the bundle that a manifest's text describes, if it lists other files than `bundle`."""
+    current = bundle if text == bundle.manifest_text else Bundle.parse(bundle.path, text)
+    return current if current.manifest.files != bundle.manifest.files else None
 
 
 class ManifestChangedError(BundleError):
@@ -149,7 +161,7 @@ def with_one_version(
     for _ in range(_ATTEMPTS):
         before = _file_states(path)
         try:
-            with _held(source if isinstance(source, Bundle) else open_path(source)) as bundle:
+            with _with_open_files(source if isinstance(source, Bundle) else open_path(source)) as bundle:
                 return use(bundle)
         except (BundleError, EngineError):  # engines are found and built by path
             time.sleep(_PAUSE_SECONDS)
@@ -159,7 +171,7 @@ def with_one_version(
 
 
 @contextmanager
-def _held(bundle: Bundle) -> Iterator[Bundle]:
+def _with_open_files(bundle: Bundle) -> Iterator[Bundle]:
     """Open all of the files, which keeps them readable after their folder is replaced and deleted."""
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:
@@ -169,9 +181,7 @@ def _held(bundle: Bundle) -> Iterator[Bundle]:
             stack.callback(os.close, folder)
             opener = functools.partial(os.open, dir_fd=folder)
             with open(MANIFEST_FILE, "rb", opener=opener) as file:
-                current = Bundle.parse(bundle.path, file.read())
-            if current.manifest.files != bundle.manifest.files:
-                bundle = current
+                bundle = _replacement(bundle, file.read()) or bundle
             for name in filter(bundle.has, bundle.manifest.files):
                 files[name] = stack.enter_context(open(name, "rb", buffering=0, opener=opener))
         yield replace(bundle, open_files=files)

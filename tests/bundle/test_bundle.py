@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 import edgekit
-from edgekit.bundle import Bundle, publishing, writer
+from edgekit.bundle import Bundle, publishing, reader, writer
 from edgekit.errors import BundleError
 from tests.support.cli import run_cli
 from tests.support.toys import locator, toy_bundle
@@ -58,6 +59,12 @@ def test_verify_finds_any_file_that_is_cut_or_missing(bundle, name, keep):
     assert (code, out) == (1, "")
     assert name in err
     assert "convert" in err
+
+
+def test_opening_a_runner_parses_the_manifest_once(bundle, monkeypatch):
+    monkeypatch.setattr(reader, "read_manifest", parse := Mock(wraps=reader.read_manifest))
+    edgekit.Detector(bundle.path, device="cpu").bundle.check_not_replaced()
+    assert parse.call_count == 1
 
 
 def test_a_missing_bundle_is_named(tmp_path):

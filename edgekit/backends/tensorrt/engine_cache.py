@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,7 +15,7 @@ from edgekit.backends.cuda.gpu import import_cupy
 from edgekit.backends.tensorrt.dla import check_dla
 from edgekit.backends.tensorrt.library import load_tensorrt
 from edgekit.bundle import Bundle, GraphVariant, cache_folder, sha256
-from edgekit.bundle.reader import CHECKSUM, ENGINES_FOLDER, MANIFEST_FILE, damaged
+from edgekit.bundle.reader import ENGINES_FOLDER
 from edgekit.bundle.writer import write_files
 from edgekit.device import GpuModel
 from edgekit.errors import EngineError
@@ -73,16 +73,7 @@ class CachedEngine(NamedTuple):
 
 def folders(bundle: Bundle) -> tuple[Path, Path]:
     """Return the bundle's own engine folder, and the one in the user's cache that serves a read-only bundle."""
-    return bundle.path / ENGINES_FOLDER, cache_folder() / ENGINES_FOLDER / _manifest_key(bundle)
-
-
-def _manifest_key(bundle: Bundle) -> str:
-    """Hash the manifest as it was written, so that fields added by a later edgekit do not lose the cached engines."""
-    try:
-        fields = msgspec.json.decode((bundle.path / MANIFEST_FILE).read_bytes(), type=dict[str, Any])
-    except (OSError, msgspec.DecodeError) as error:
-        raise damaged(bundle.path, f"{MANIFEST_FILE} cannot be read: {error}") from None
-    return sha256(msgspec.json.encode({name: value for name, value in fields.items() if name != CHECKSUM}))
+    return bundle.path / ENGINES_FOLDER, cache_folder() / ENGINES_FOLDER / bundle.cache_key
 
 
 @contextmanager
