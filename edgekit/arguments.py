@@ -55,7 +55,7 @@ def parse_classes(text: str, names: Sequence[str]) -> list[int | str]:
     """Split text such as person,2 into names and ids. A number that is also a class's name means that class."""
     entries = [text] if text in names else [entry.strip() for entry in text.split(",") if entry.strip()]
     if not entries:
-        raise InputError("--classes names no class. Name at least one, or leave it out.")
+        raise InputError(f"{option('classes')} names no class. Name at least one, or leave it out.")
     return [int(entry) if re.fullmatch(r"\d{1,9}", entry) and entry not in names else entry for entry in entries]
 
 

@@ -63,11 +63,16 @@ def flag(name: str, value: object = None) -> str:
     return f"--{word} {','.join(map(str, value)) if isinstance(value, tuple | list) else value}"
 
 
+def spells_flags() -> bool:
+    """Tell whether `option` gives flags now. A child process passes this to its own `command_line_spelling`."""
+    return _on_the_command_line
+
+
 @contextmanager
-def command_line_spelling() -> Iterator[None]:
+def command_line_spelling(flags: bool = True) -> Iterator[None]:
     """Make `option` give flags, in every thread, while a command runs."""
     global _on_the_command_line
-    earlier, _on_the_command_line = _on_the_command_line, True
+    earlier, _on_the_command_line = _on_the_command_line, flags
     try:
         yield
     finally:

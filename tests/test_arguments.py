@@ -1,7 +1,7 @@
 import pytest
 
 from edgekit.arguments import class_ids, parse_classes, parse_size
-from edgekit.errors import InputError
+from edgekit.errors import InputError, command_line_spelling
 
 
 @pytest.mark.parametrize("size", ["640x384", " 640 X 384 ", "640\u00d7384", "640,384", "640*384", (640, 384)])
@@ -22,3 +22,10 @@ def test_classes_are_names_before_they_are_ids():
     assert class_ids(parse_classes("bolt, large", names), names) == (2,)
     with pytest.raises(InputError, match="such as 'car'"):
         class_ids(parse_classes("Car", names), names)
+
+
+def test_an_empty_list_of_classes_is_refused_in_the_callers_terms():
+    with pytest.raises(InputError, match=r"^classes= names no class"):
+        parse_classes(",", ["car"])
+    with command_line_spelling(), pytest.raises(InputError, match=r"^--classes names no class"):
+        parse_classes(",", ["car"])

@@ -31,7 +31,7 @@ from edgekit.backends.tensorrt.library import load_tensorrt
 from edgekit.bundle import Bundle, GraphVariant, cache_folder, sha256
 from edgekit.device import find_gpu
 from edgekit.device.children import describe_exit, start_python
-from edgekit.errors import EdgekitError, EngineError
+from edgekit.errors import EdgekitError, EngineError, command_line_spelling, spells_flags
 from edgekit.progress import Progress
 
 log = logging.getLogger("edgekit")
@@ -87,7 +87,7 @@ def _run_in_child(
 ) -> EngineRecord:
     """Run one stage, and keep TensorRT's whole log if it fails."""
     bundle.check_not_replaced()  # before and after, since the child opens the bundle by its path
-    Path(folder, _JOB_FILE).write_bytes(pickle.dumps((function, bundle.path, record)))
+    Path(folder, _JOB_FILE).write_bytes(pickle.dumps((function, bundle.path, record, spells_flags())))
     message, code = None, f"from {__name__} import main; main()"
     with tempfile.TemporaryFile() as child_log:
         with start_python(code, stdout=subprocess.PIPE, stderr=child_log, cwd=folder) as child:
@@ -123,8 +123,9 @@ def main() -> None:
             os._exit(1)
 
     try:
-        function, path, record = pickle.loads(Path(_JOB_FILE).read_bytes())
-        record = function(Bundle.open(path), record, lambda stage, done, total: send((stage, done, total)))
+        function, path, record, flags = pickle.loads(Path(_JOB_FILE).read_bytes())
+        with command_line_spelling(flags):
+            record = function(Bundle.open(path), record, lambda stage, done, total: send((stage, done, total)))
         send(replace(record, warnings=tuple(dict.fromkeys([*record.warnings, *load_tensorrt().warnings]))))
     except (EdgekitError, OSError) as error:
         send(str(error))

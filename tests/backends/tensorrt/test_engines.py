@@ -95,8 +95,9 @@ def test_a_folder_that_cannot_take_the_engine_fails_before_the_build(bundle, ori
 
 def test_when_every_engine_is_wrong_none_is_kept(bundle, orin):
     orin.set(faults={"*": "wrong"})
-    with pytest.raises(EngineError, match=r"model\.onnx failed to verify"):
+    with pytest.raises(EngineError, match=r"model\.onnx failed to verify.*a higher precision="):
         build_if_possible(bundle)
+    assert "a higher --precision" in run_cli("build", bundle.path).err
     assert not list(bundle.path.glob("engines/*.engine"))
 
 
