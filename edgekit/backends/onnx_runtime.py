@@ -1,4 +1,8 @@
-"""The ONNX Runtime back end, which runs graphs on the CPU for the runtime and for the compiler."""
+"""The ONNX Runtime back end, which runs graphs on the CPU for the runtime and for the compiler.
+
+Versions 1.19 to 1.26 can abort on ARM while cores are switched off, as in a Jetson's lower power modes. An abort cannot
+be caught, and it depends on the build and on which cores are off, so a child process tries first.
+"""
 
 import functools
 import os

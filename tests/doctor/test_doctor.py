@@ -92,6 +92,13 @@ def test_each_known_trouble_comes_with_its_fix(tmp_path, trouble, topic, said):
     assert said in found[topic]
 
 
+def test_a_missing_converter_is_not_blamed_on_onnx_runtime(tmp_path, monkeypatch):
+    for name in ("onnx", "onnxruntime"):
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is absent')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert facts.probe_libraries(with_gpu=False)["onnx"].error == "ImportError: onnx is absent"
+
+
 def test_a_library_that_crashes_on_import_is_reported(monkeypatch):
     monkeypatch.setattr(facts, "_PROBES", {"cv2": "import os; os.abort()"})
     assert facts.probe_libraries(with_gpu=False)["cv2"].error == "it crashed (Aborted)"
