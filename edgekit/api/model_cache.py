@@ -19,10 +19,8 @@ from edgekit.errors import BundleError, ModelError, VerificationError, needing_e
 log = logging.getLogger("edgekit")
 
 # The code that shapes a bundle.
-_SOURCES = (
-    "graphs.py",
-    *(f"{name}/**/*.py" for name in ("bundle", "compare", "compiler", "layers", "runtime", "tasks")),
-)
+_PACKAGES = ("bundle", "compare", "compiler", "layers", "runtime", "tasks")
+_SOURCES = ("defaults.py", "graphs.py", *(f"{name}/**/*.py" for name in _PACKAGES))
 
 
 def cached_bundle(model: str | os.PathLike[str], task: str = "detect") -> Bundle:

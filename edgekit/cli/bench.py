@@ -67,11 +67,13 @@ def _open_runner(model: str, conf: float, device: str) -> "FrameRunner[Any]":
 
     if not Path(model).is_dir():  # a model file is converted as a detector
         return runners.Detector(model, conf, device=device)
-    spec = open_bundle(model).manifest.spec
-    if not issubclass(runner_type := getattr(runners, task_for(spec).runner), FrameRunner):
+    bundle = open_bundle(model)
+    spec = bundle.manifest.spec
+    runner_type = getattr(runners, task_for(spec).runner)
+    if spec.inputs != spec.recipes or not issubclass(runner_type, FrameRunner):
         raise InputError(f"{model} takes tensors, and bench times frames. On a GPU, `edgekit build` times its network.")
     options: dict[str, Any] = {"conf": conf} if spec.head else {}
-    return runner_type(model, device=device, **options)
+    return runner_type(bundle, device=device, **options)
 
 
 def _print(report: "BenchReport", earlier: "BenchReport | None") -> None:

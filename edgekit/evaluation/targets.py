@@ -109,7 +109,7 @@ def evaluate_targets(
     """Score a segmenter on the pairs from `pair_masks`."""
     spec = segmenter.bundle.manifest.spec
     channels = [one.channels for one in cast(DenseOutput, spec.output).maps if one.kind == "mask"]
-    if channels != [1] or len(spec.recipes) > 1:
+    if channels != [1] or len(spec.inputs) > 1:
         raise InputError(
             f"Only a model with one image input and one mask of one channel is scored on {option('masks')}."
         )

@@ -94,8 +94,8 @@ class Feeds:
 
     def __init__(self, detector: FrameRunner[Detections], sources: Sources, decoder: str, timeout: float) -> None:
         spec = detector.bundle.manifest.spec
-        if len(spec.recipes) > 1:
-            raise InputError("The model takes several frames at once, and watch() gives it one. Call it with a dict.")
+        if len(spec.inputs) > 1:
+            raise InputError("The model has several inputs, and watch() gives it one frame. Call it with a dict.")
         if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_TIMEOUT:
             raise InputError(f"timeout is {timeout!r}. Pass the seconds of silence that make an outage, up to 3600.")
         self._changed, self._process = Notifier(), os.getpid()

@@ -8,6 +8,7 @@ from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span
 from edgekit.compiler.network import Network
 from edgekit.errors import InputError
 from tests.support.backends import detector_on, runner_on
+from tests.support.cli import run_cli
 from tests.support.task_toys import graph, saved
 from tests.support.toys import NAMES, picture, toy_bundle
 
@@ -70,6 +71,12 @@ def test_an_engine_takes_frames_beside_a_tensors_rows(bundles, backend):
 def test_each_input_is_checked_as_its_own_kind(bundles, sample, message):
     with detector_on("cpu", bundles[0]) as detector, pytest.raises(InputError, match=message):
         detector(sample)
+
+
+def test_what_gives_only_frames_refuses_a_model_that_also_takes_a_tensor(bundles):
+    with detector_on("cpu", bundles[0]) as detector, pytest.raises(InputError, match="has several inputs"):
+        detector.watch([])
+    assert "takes tensors" in run_cli("bench", bundles[0].path, "--device", "cpu").err
 
 
 def test_each_class_converts_a_model_file_for_its_own_task(tmp_path, monkeypatch):
