@@ -41,7 +41,8 @@ def encode(path, gaps=(1,), left_out=0, time=0):
     codec, options, container_options = KINDS[path.name]
     choose = random.Random(0).choice
     with av.open(str(path), "w", container_options=container_options) as container:
-        stream = container.add_stream(codec, 25, {"g": "10", "preset": "veryfast", "threads": "1"} | options)
+        preset = {"preset": "veryfast"} if codec in ("libx264", "libx265") else {}
+        stream = container.add_stream(codec, 25, {"g": "10", "threads": "1"} | preset | options)
         stream.codec_context.height, stream.codec_context.width = TEXTURE.shape[:2]
         packets = []
         for number in range(FRAMES):
