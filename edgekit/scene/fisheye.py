@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from edgekit.arguments import Array, coordinates, positive, shaped
 from edgekit.errors import InputError
-from edgekit.scene.arrays import Array, coordinates, positive, shaped
 from edgekit.scene.ground import Ground, Pose
 
 _POLYNOMIAL_DEGREES = np.linspace(0, 180, 3601)  # steps so fine that interpolating costs under 0.001 pixels

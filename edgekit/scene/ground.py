@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
+from edgekit.arguments import Array, coordinates, positive, shaped
 from edgekit.errors import InputError
-from edgekit.scene.arrays import Array, coordinates, positive, shaped
 from edgekit.tasks.detection.detections import Detections
 
 _MAX_FIT_ERROR = 0.02  # of the marked pixels' extent

@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from edgekit.arguments import Array, positive, shaped
 from edgekit.errors import InputError
-from edgekit.scene.arrays import Array, positive, shaped
 from edgekit.scene.ground import Ground, Pose
 from edgekit.tasks.detection.decode import Candidates
 from edgekit.tasks.detection.detections import Detections

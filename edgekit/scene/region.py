@@ -9,11 +9,11 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from edgekit.arguments import shaped
 from edgekit.bundle import Scaling
 from edgekit.errors import InputError
 from edgekit.media.images import read_image
 from edgekit.media.limits import MAX_SIDE
-from edgekit.scene.arrays import shaped
 from edgekit.tasks.detection.detections import Detections
 
 Anchor = Literal["foot", "centre"]

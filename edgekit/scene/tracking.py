@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from edgekit.arguments import positive, shaped
 from edgekit.errors import InputError, needing_extras
-from edgekit.scene.arrays import positive, shaped
 from edgekit.tasks.detection import nms
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.masks import Masks
