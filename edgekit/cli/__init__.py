@@ -20,21 +20,10 @@ from edgekit.errors import EdgekitError, InputError, command_line_spelling, need
 from edgekit.media.cameras import holds_address, without_password
 
 # In the order of the help page. The command NAME is the function `command` in the module `edgekit.cli.NAME`.
-_COMMANDS: list[str] = [
-    "demo",
-    "convert",
-    "build",
-    "verify",
-    "doctor",
-    "package",
-    "detect",
-    "eval",
-    "inspect",
-    "bench",
-]
+_COMMANDS = ("demo", "convert", "build", "verify", "doctor", "package", "detect", "eval", "inspect", "bench")
 
 _INTERRUPTED = 130
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ONLY_DETECT = "Only `edgekit detect` takes one, as a source."
 _MISPLACED = f"A camera's address does not belong here. {_ONLY_DETECT}"
 
@@ -114,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except EdgekitError as error:
         _fail(error)
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _NO_SPACE:
             raise
         _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, or write elsewhere.")
     except ImportError as error:  # on a Jetson pip brings no OpenCV, and NumPy 2 breaks JetPack's

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.parameters import Conf, Device, Model
+from edgekit.cli.parameters import AsJson, Conf, Device, Model
 from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InputError
 
@@ -34,7 +34,7 @@ def command(
     conf: Conf = CONF_THRESHOLD,
     device: Device = "auto",
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="An earlier run's JSON, to show beside.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a model from frame to result, in a tight loop and at a camera's pace."""
     from edgekit.arguments import parse_size

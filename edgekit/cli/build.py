@@ -1,15 +1,15 @@
 """`edgekit build`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from edgekit.cli import console
+from edgekit.cli.parameters import BundlePath
 
 
 def command(
-    bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
+    bundle: BundlePath,
     dla: Annotated[int | None, typer.Option(metavar="N", help="Build for this DLA core, with GPU fallback.")] = None,
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Exit with 0 even if only a later graph variant gave an engine.")

@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 from edgekit.cli import console
+from edgekit.cli.parameters import AsJson
 from edgekit.errors import BundleError
 
 _STYLES = {"ok": None, "advice": "yellow", "problem": "red"}
@@ -18,7 +19,7 @@ def command(
     report: Annotated[Path, typer.Option(metavar="FILE", help="Where --full writes its report.")] = Path(
         "edgekit-doctor.json"
     ),
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what this machine has and lacks, with the command that fixes each problem. Exits with 1 if there is one."""
     from edgekit.doctor.facts import gather_facts

@@ -9,6 +9,7 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.convert import print_pairs, task_rows, with_convert_options
+from edgekit.cli.parameters import AsJson
 from edgekit.compiler.options import ConvertOptions
 from edgekit.errors import ModelError
 
@@ -24,7 +25,7 @@ _RISKS_SHOWN = 8
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/name, or a bundle.")],
     jetpack: Annotated[str, typer.Option(metavar="6.1|6.2|7.2|7.2.2", help="The board's release.")] = "6.1",
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Show what a model is, and all that would stop it on a Jetson. Needs no GPU."""

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.parameters import Conf
+from edgekit.cli.parameters import BundlePath, Conf
 from edgekit.defaults import CONF_THRESHOLD
 
 
 def command(
-    bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
+    bundle: BundlePath,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
     target: Annotated[str, typer.Option("--for", metavar="triton|deepstream", help="What will run it.")] = "triton",
     conf: Conf = CONF_THRESHOLD,

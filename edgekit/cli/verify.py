@@ -1,22 +1,21 @@
 """`edgekit verify`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from edgekit.cli import console
-from edgekit.cli.parameters import Device
+from edgekit.cli.parameters import AsJson, BundlePath, Device
 from edgekit.errors import EdgekitError
 
 
 def command(
-    bundle: Annotated[Path, typer.Argument(help="A bundle made by `edgekit convert`.")],
+    bundle: BundlePath,
     device: Device = "auto",
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Pass an engine that is not the bundle's preferred variant.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check a bundle's files and run its self-test here. Says PASS or FAIL, and changes nothing."""
     from edgekit.runtime.loading import verify
