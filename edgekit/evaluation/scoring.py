@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.evaluation.class_matching import has_coco_names
 from edgekit.evaluation.dataset import Dataset, Labels, read_labelled_image
 from edgekit.evaluation.metrics import Scores, answers, score
@@ -56,7 +57,7 @@ def evaluate(
         found.append(answers(detections[:limit]))
         if detections.truncated or len(detections) >= limit:
             objects = np.isin(image.labels.class_id[~image.labels.crowd], list(classes.values())).sum()
-            cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > CallOptions().conf).any())
+            cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > CONF_THRESHOLD).any())
         progress(f"Scoring {len(dataset.images)} images", len(found), len(dataset.images))
     if cut:
         log.warning(

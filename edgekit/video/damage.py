@@ -267,12 +267,12 @@ def _find_lost_packets(path: Path, video_pid: int, jumps: Sequence[tuple[int, in
 def _find_next_video(path: Path, after: int) -> int | None:
     """Return the byte at which a transport stream starts a video whose PID does not occur up to `after`."""
     seen: set[int] = set()
-    for places, packets in _packet_blocks(path):
+    for offsets, packets in _packet_blocks(path):
         starts = np.flatnonzero((packets[:, 0] == ord(_TS_SYNC)) & (packets[:, 1] & 0x40 > 0))
         pids, rows = np.unique(_pids(packets[starts]), return_index=True)
         for pid, row in zip(pids.tolist(), starts[rows], strict=True):
-            if pid not in seen and places[row] > after and _VIDEO_START in packets[row].tobytes():
-                return int(places[row])
+            if pid not in seen and offsets[row] > after and _VIDEO_START in packets[row].tobytes():
+                return int(offsets[row])
             seen.add(pid)
     return None
 
@@ -303,15 +303,15 @@ def _counter_gaps(path: Path) -> Iterator[_CounterGap]:
         counted = (sync == ord(_TS_SYNC)) & (pids != _NULL_PID) & (has_payload | announced)
         for pid in np.unique(pids[counted]).tolist():
             rows = np.flatnonzero(counted & (pids == pid))
-            counters, places = control[rows] & 0xF, positions[rows]
-            counter, place = last.get(pid, (counters[0] - 1, 0))
+            counters, offsets = control[rows] & 0xF, positions[rows]
+            counter, offset = last.get(pid, (counters[0] - 1, 0))
             steps = np.diff(counters, prepend=counter) % 16
             restarted = unit_start[rows] & np.isin(counters, (0, first.setdefault(pid, counters[0])))
             # A step of 0 is a packet that was sent twice.
             for index in np.flatnonzero((steps != 1) & ~announced[rows] & ~restarted):
                 inside_frame = steps[index] > 0 and not unit_start[rows[index]]
-                yield _CounterGap(pid, places[index - 1] if index else place, int(places[index]), inside_frame)
-            last[pid] = counters[-1], places[-1]
+                yield _CounterGap(pid, offsets[index - 1] if index else offset, int(offsets[index]), inside_frame)
+            last[pid] = counters[-1], offsets[-1]
 
 
 _CHECKS = {

@@ -58,7 +58,25 @@ class Maps(Mapping[str, NDArray[Any]]):
         Raises:
             InputError: An argument is out of range, or the model has not exactly one mask.
         """
-        return _targets_in(self.soft_mask, fraction("conf", conf), positive_count("max_det", max_det), self.names)
+        soft, conf, max_det = self.soft_mask, fraction("conf", conf), positive_count("max_det", max_det)
+        height, width = soft.shape[-2:]
+        parts = []
+        for class_id, plane in enumerate(soft.reshape(-1, height, width)):
+            labels, stats, centroids = components(plane, conf)
+            confidence = peaks(labels, len(stats), plane)
+            best = np.argsort(-confidence, kind="stable")[: max_det + 1]
+            xyxy = np.hstack([stats[best, :2], stats[best, :2] + stats[best, 2:4]])
+            patches = [
+                [Patch.of(labels[y:y2, x:x2] == row + 1, x, y)]
+                for row, (x, y, x2, y2) in zip(best, xyxy.tolist(), strict=True)
+            ]
+            class_ids = np.full(len(best), class_id, np.int64)
+            found = Detections(xyxy.astype(np.float32), confidence[best], class_ids, self.names)
+            found.compact_mask, found.centroid = Masks(patches, width, height), centroids[best].astype(np.float32)
+            parts.append(found)
+        found = Detections.concatenate(parts)
+        found.truncated = len(found) > max_det
+        return found[np.argsort(-found.confidence, kind="stable")[:max_det]]
 
     def _only(self, kind: str) -> NDArray[Any]:
         found = [one.output for one in self._maps if one.kind == kind]
@@ -84,24 +102,3 @@ def peaks(labels: NDArray[Any], count: int, soft: NDArray[Any]) -> NDArray[np.fl
     found, inside = np.zeros(count, np.float32), labels > 0
     np.maximum.at(found, labels[inside] - 1, soft[inside])
     return found
-
-
-def _targets_in(soft: NDArray[Any], conf: float, max_det: int, names: tuple[str, ...]) -> Detections:
-    """Return the connected parts of every plane of a soft mask as detections."""
-    height, width = soft.shape[-2:]
-    parts = []
-    for class_id, plane in enumerate(soft.reshape(-1, height, width)):
-        labels, stats, centroids = components(plane, conf)
-        confidence = peaks(labels, len(stats), plane)
-        best = np.argsort(-confidence, kind="stable")[: max_det + 1]
-        xyxy = np.hstack([stats[best, :2], stats[best, :2] + stats[best, 2:4]])
-        patches = [
-            [Patch(np.where(labels[y:y2, x:x2] == row + 1, np.int8(1), np.int8(-1)), (x, y), (1, 1), (x, y, x2, y2))]
-            for row, (x, y, x2, y2) in zip(best, xyxy.tolist(), strict=True)
-        ]
-        found = Detections(xyxy.astype(np.float32), confidence[best], np.full(len(best), class_id, np.int64), names)
-        found.compact_mask, found.centroid = Masks(patches, width, height), centroids[best].astype(np.float32)
-        parts.append(found)
-    found = Detections.concatenate(parts)
-    found.truncated = len(found) > max_det
-    return found[np.argsort(-found.confidence, kind="stable")[:max_det]]

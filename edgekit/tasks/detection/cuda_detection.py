@@ -222,10 +222,9 @@ def _locate(buffers: GpuBuffers, span: Span | None) -> tuple[int, ...]:
 
 def _level_blocks(head: Head, locate: _Locate) -> NDArray[np.void]:
     """Return a `Level` struct for each thread block of the decode kernel."""
-    blocks, before = [], 0
-    for level in head.levels:
+    blocks = []
+    for level, before in zip(head.levels, head.cells_before, strict=True):
         spans = locate(level.box), locate(level.scores), locate(level.objectness)
         for first in range(0, level.cells, _DECODE_THREADS):
             blocks.append((*spans, first, level.cells, level.columns, before, *level.stride, *level.anchor))
-        before += level.cells
     return np.array(blocks, records.LEVEL)

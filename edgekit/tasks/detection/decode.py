@@ -55,14 +55,14 @@ def decode(outputs: Tensors, head: Head, options: CallOptions) -> Candidates:
 
 def decode_with_cells(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, Indices]:
     """Return what `decode` does, and each candidate's cell, counted through all levels."""
-    candidates, reached, rows = _decode(outputs, head, options)
+    candidates, passing, rows = _decode(outputs, head, options)
     before = dict(zip(map(id, head.levels), head.cells_before, strict=True))
-    return candidates, np.concatenate([rows[:0], *(cells + before[id(level)] for level, cells in reached)])[rows]
+    return candidates, np.concatenate([rows[:0], *(cells + before[id(level)] for level, cells in passing)])[rows]
 
 
 def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candidates, _LevelCells, Indices]:
     threshold = np.float32(raw_threshold(head, options.conf))
-    reached = []
+    passing = []
     for level in head.levels:
         if level.objectness:
             gate = channels_of(outputs, level.objectness, level, range(1))[0]
@@ -71,14 +71,14 @@ def _decode(outputs: Tensors, head: Head, options: CallOptions) -> tuple[Candida
         if not gate.max() < np.inf:
             raise not_finite()
         if len(cells := (gate.astype(np.float32, copy=False) > threshold).nonzero()[0]):
-            reached.append((level, cells))
-    if not reached:
+            passing.append((level, cells))
+    if not passing:
         nothing = np.empty(0, np.int64)
-        return Candidates(np.empty((0, 4), np.float32), np.empty(0, np.float32), nothing), reached, nothing
+        return Candidates(np.empty((0, 4), np.float32), np.empty(0, np.float32), nothing), passing, nothing
     # All levels are decoded together: with so few cells, NumPy's cost is in the number of calls.
     with np.errstate(over="ignore", invalid="ignore"):
-        rows, class_id, confidence = pick(_scores(outputs, head, reached), options)
-        return Candidates(_boxes(outputs, head, reached).take(rows, axis=0), confidence, class_id), reached, rows
+        rows, class_id, confidence = pick(_scores(outputs, head, passing), options)
+        return Candidates(_boxes(outputs, head, passing).take(rows, axis=0), confidence, class_id), passing, rows
 
 
 def pick(scores: Floats, options: CallOptions) -> tuple[Indices, Indices, Floats]:
@@ -118,12 +118,12 @@ def extra_channels(outputs: Tensors, head: Head, cells: Indices) -> Floats:
     return channels
 
 
-def cell_places(head: Head, cells: Indices) -> tuple[Floats, Floats]:
+def cell_positions(head: Head, cells: Indices) -> tuple[Floats, Floats]:
     """Return the grid positions and the strides of these cells, which are counted through all levels."""
-    places = np.empty((len(cells), 3, 2), np.float32)
+    table = np.empty((len(cells), 3, 2), np.float32)
     for level, rows, own in _by_level(head, cells):
-        places[rows] = _places(level.columns, level.rows, *level.stride, *level.anchor)[own]
-    return places[:, 0], places[:, 1]
+        table[rows] = _grid(level.columns, level.rows, *level.stride, *level.anchor)[own]
+    return table[:, 0], table[:, 1]
 
 
 def _by_level(head: Head, cells: Indices) -> Iterator[tuple[Level, Indices, Indices]]:
@@ -152,8 +152,8 @@ def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
     if head.bins > 1:  # DFL: each side is the mean of a distribution over bins
         raw = (_softmax(raw.reshape(-1, 4, head.bins)) * np.arange(head.bins, dtype=np.float32)).sum(axis=2)
     first, second = raw[:, :2], raw[:, 2:]
-    places = [_places(level.columns, level.rows, *level.stride, *level.anchor)[cells] for level, cells in chosen]
-    grid, stride, anchor = _joined(places).transpose(1, 0, 2)
+    table = [_grid(level.columns, level.rows, *level.stride, *level.anchor)[cells] for level, cells in chosen]
+    grid, stride, anchor = _joined(table).transpose(1, 0, 2)
     if head.coding == "xyxy":
         return np.concatenate([first * stride, second * stride], axis=1)
     if head.coding == "ltrb":
@@ -170,12 +170,12 @@ def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
 
 
 @functools.lru_cache(maxsize=64)
-def _places(columns: int, rows: int, *stride_and_anchor: float) -> Floats:
+def _grid(columns: int, rows: int, *stride_and_anchor: float) -> Floats:
     """Return three pairs of x and y for each cell of a level: its grid position, its stride and its anchor."""
-    places = np.empty((columns * rows, 6), np.float32)
-    places[:, 1], places[:, 0] = np.divmod(np.arange(columns * rows), columns)
-    places[:, 2:] = stride_and_anchor
-    return places.reshape(-1, 3, 2)
+    table = np.empty((columns * rows, 6), np.float32)
+    table[:, 1], table[:, 0] = np.divmod(np.arange(columns * rows), columns)
+    table[:, 2:] = stride_and_anchor
+    return table.reshape(-1, 3, 2)
 
 
 def _joined(parts: Sequence[NDArray[Any]]) -> Floats:

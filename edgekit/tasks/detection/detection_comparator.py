@@ -13,13 +13,13 @@ from edgekit.compare.comparison import FP16, Budget, Comparison, LossEstimate, T
 from edgekit.compare.selftest import MIN_OBJECTS
 from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InferenceError, VerificationError, option
-from edgekit.tasks.detection.decode import Candidates, Floats, channels_of, decode, decode_with_cells, pick
+from edgekit.tasks.detection.decode import Candidates, Floats, channels_of
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.extras import corners_of, gather
 from edgekit.tasks.detection.loss_estimate import MIN_SCORE, DetectionDigest, estimate_map_loss
 from edgekit.tasks.detection.matching import match_detections, matching_scores
 from edgekit.tasks.detection.nms import suppress
-from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.detection.postprocess import find_candidates, postprocess
 from edgekit.tasks.task import CallOptions, DecodeFunction
 
 # Observations go somewhat below the threshold, so that a borderline detection has its match.
@@ -59,17 +59,9 @@ class DetectionComparator(Comparator[Detections, DetectionDigest]):
 
     def digest(self, outputs: Tensors, budget: Budget) -> DetectionDigest:
         """Decode the best candidates, and those of them that survive NMS."""
-        head, min_score, cells = self._head, min(MIN_SCORE, budget.conf / 2), None
+        head, min_score = self._head, min(MIN_SCORE, budget.conf / 2)
         options = CallOptions(min_score / 5, multi_label=True).for_head(head)
-        if self._decode:
-            boxes, scores = (np.asarray(array, np.float32) for array in self._decode(outputs))
-            rows, class_id, confidence = pick(scores, options)
-            candidates = Candidates(boxes[rows], confidence, class_id)
-        elif head and head.extras:
-            candidates, cells = decode_with_cells(outputs, head, options)
-        else:
-            assert head
-            candidates = decode(outputs, head, options)
+        candidates, cells = find_candidates(outputs, self.spec, options, self._decode)
         best = np.argsort(-candidates.confidence, kind="stable")[:_MAX_CANDIDATES]
         rows = best[candidates.confidence[best] > min_score]
         likely, corners, shapes = _select(candidates, rows), None, None

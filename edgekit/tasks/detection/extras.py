@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import Extras, Head, ModelSpec
-from edgekit.tasks.detection.decode import Floats, Indices, cell_places, extra_channels, not_finite, sigmoid
+from edgekit.tasks.detection.decode import Floats, Indices, cell_positions, extra_channels, not_finite, sigmoid
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.masks import Masks, Patch
 from edgekit.tasks.detection.nms import bounds, rotated_corners
@@ -63,7 +63,7 @@ def keypoints_of(head: Head, survivors: Survivors) -> Floats:
     """Return (N, K, 3) keypoints: x and y in network pixels, and how likely the point is to be visible."""
     extras = _extras(head)
     raw = survivors.channels.reshape(-1, extras.channels // extras.point_channels, extras.point_channels)
-    grid, stride = cell_places(head, survivors.cells)
+    grid, stride = cell_positions(head, survivors.cells)
     points = np.ones((*raw.shape[:2], 3), np.float32)
     points[..., :2] = (grid[:, None] + extras.gain * raw[..., :2] + extras.offset) * stride[:, None]
     if extras.visibility:
@@ -83,7 +83,7 @@ def angles_of(head: Head, survivors: Survivors) -> Floats:
 
 def corners_of(head: Head, survivors: Survivors) -> Floats:
     """Return the oriented boxes' (N, 4, 2) corners, in network pixels."""
-    grid, stride = cell_places(head, survivors.cells)
+    grid, stride = cell_positions(head, survivors.cells)
     return rotated_corners(survivors.xyxy, (grid + head.cell_offset) * stride, angles_of(head, survivors))
 
 

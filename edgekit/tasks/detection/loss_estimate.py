@@ -27,7 +27,7 @@ _OUTLINE_ERROR = 0.15  # the overlap that a right oriented box lacks against its
 _SCORE_COST = 0.25  # the product of a typical recall, share of IoU thresholds passed, and density of scores
 _OVERLAP_COST = 1.6  # a typical recall, divided by the span of the IoU thresholds
 # An object above this score that leaves no candidate at all is no small change, so it costs its whole worth.
-_SURE_SCORE, _VANISHED_COST = 0.35, 2
+_CONFIDENT_SCORE, _VANISHED_COST = 0.35, 2
 _EQUAL_CORNERS = 1e-30
 
 _BORDERLINE = 0.05  # detections this close to the threshold come and go with any noise
@@ -111,7 +111,7 @@ def _pair(digest: DetectionDigest, other: DetectionDigest) -> _Pairs:
     other_score[ours[cheapest]] = others.confidence[theirs[cheapest]]
     np.maximum.at(best_other_score, ours, others.confidence[theirs])
     vanished = found.confidence * (best_other_score == 0)
-    cost += _VANISHED_COST * vanished * np.maximum(vanished - _SURE_SCORE, 0)
+    cost += _VANISHED_COST * vanished * np.maximum(vanished - _CONFIDENT_SCORE, 0)
     if digest.shapes and other.shapes:
         # A change of shape adds its cost to the box's, so the sum bounds the loss of either kind of mAP.
         weight = (found.confidence + other_score) / 2 * np.minimum(found.confidence, other_score)
@@ -167,8 +167,8 @@ def _mask_loss(ours: MaskLogits, row: int, theirs: MaskLogits, other: int) -> fl
         logits[start[1] - top : end[1] - top, start[0] - left : end[0] - left]
         for logits, (left, top, _, _) in zip((ours.logits[row], theirs.logits[other]), windows, strict=True)
     )
-    sureness = np.tanh(first / 2)
-    return float(np.abs(sureness[(first > 0) != (second > 0)]).sum() / max((1 + sureness).sum() / 2, 1))
+    certainty = np.tanh(first / 2)
+    return float(np.abs(certainty[(first > 0) != (second > 0)]).sum() / max((1 + certainty).sum() / 2, 1))
 
 
 def _check_recall_and_scores(forward: _Pairs, backward: _Pairs, budget: Budget) -> list[Check]:

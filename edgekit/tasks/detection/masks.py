@@ -22,6 +22,12 @@ class Patch(NamedTuple):
     step: Sequence[float]  # a logit's width and height
     box: Sequence[int]  # left, top, right, bottom
 
+    @classmethod
+    def of(cls, pixels: Bools, x: int, y: int) -> "Patch":
+        """Make a patch of exactly these pixels, which start at (x, y)."""
+        height, width = pixels.shape
+        return cls(np.where(pixels, np.int8(1), np.int8(-1)), (x, y), (1, 1), (x, y, x + width, y + height))
+
     def shifted(self, x: int, y: int) -> "Patch":
         """Return the patch moved by (x, y)."""
         left, top, right, bottom = self.box
@@ -52,8 +58,7 @@ class Masks:
         patches = []
         for mask in masks:
             x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
-            signs = np.where(mask[y : y + height, x : x + width], np.int8(1), np.int8(-1))
-            patches.append([Patch(signs, (x, y), (1, 1), (x, y, x + width, y + height))])
+            patches.append([Patch.of(mask[y : y + height, x : x + width], x, y)])
         return cls(patches, masks.shape[2], masks.shape[1])
 
     @classmethod
@@ -117,11 +122,11 @@ class Masks:
         return {"size": [self.height, self.width], "counts": np.diff(changes, prepend=0, append=area).tolist()}
 
 
-def resampled(rows: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
+def resampled(rows: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
     """Interpolate linearly between rows, at fractional row numbers. Beyond the ends, take the nearest row."""
-    rows, places = np.ascontiguousarray(rows, np.float32), places.clip(0, len(rows) - 1)
-    before = places.astype(np.intp)
+    rows, positions = np.ascontiguousarray(rows, np.float32), positions.clip(0, len(rows) - 1)
+    before = positions.astype(np.intp)
     result = np.diff(rows, axis=0, append=rows[-1:]).take(before, axis=0)
-    result *= (places - before).astype(np.float32)[:, None]
+    result *= (positions - before).astype(np.float32)[:, None]
     result += rows.take(before, axis=0)
     return result

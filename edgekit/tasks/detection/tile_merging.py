@@ -153,9 +153,8 @@ def _fragments(objects: Detections, sightings: _Sightings, touching: Indices, ma
     # One tile has a cut or weak box, against the whole-frame pass and two or more tiles. The box is large enough
     # for that pass to have seen it, yet too small to be a neighbour that the larger object half hides.
     doubtful = (count[part] == 1) & (sightings.cut[part] | (confidence[part] < confidence[whole] / 2))
-    shrink = min(
-        np.divide(sightings.regions[-1][2:], sightings.regions[0][2:])
-    )  # a tile stands for the network's input
+    frame, tile = sightings.regions[0], sightings.regions[-1]
+    shrink = min(np.divide(tile[2:], frame[2:]))  # the whole-frame pass shrinks a frame to about a tile's size
     sized = (area[part] * shrink**2 > _SMALL_AREA) & (area[part] < area[whole] / 4)
     contradicted = doubtful & sized & in_frame[whole] & (count[whole] > 2)
 
