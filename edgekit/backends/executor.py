@@ -16,15 +16,6 @@ class TensorType(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Device(Protocol):
-    """What an executor needs of the GPU."""
-
-    stream: int
-
-    def memory(self, size: int) -> Any:
-        """Allocate device memory. The result has a `ptr`, and is freed when it is dropped."""
-
-
 class Signature(Protocol):
     """A loaded network's tensors."""
 

@@ -3,7 +3,7 @@
 from edgekit.bundle.head import Extras, Head, Level, Span
 from edgekit.bundle.manifest import GraphVariant, Manifest, Precision
 from edgekit.bundle.reader import Bundle, sha256, with_one_version
-from edgekit.bundle.recipe import Placement, Recipe
+from edgekit.bundle.recipe import Recipe
 from edgekit.bundle.spec import (
     DenseOutput,
     DetectionOutput,
@@ -34,7 +34,6 @@ __all__ = [
     "ModelSpec",
     "Origin",
     "Output",
-    "Placement",
     "Precision",
     "Recipe",
     "Scaling",

@@ -23,7 +23,7 @@ from edgekit.errors import BundleError
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _ABANDONED_SECONDS = 24 * 3600
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_DESKTOP_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}
 # Its input ends when the process that started it is gone. It is no Python, which an embedded interpreter cannot start.
 _REMOVER = ("/bin/sh", "-c", 'trap "" HUP INT TERM; read line; command -p rm -rf -- "$0"')
 
@@ -115,7 +115,7 @@ def _check_replaceable(target: Path) -> None:
         ) from None
     strays = [path for path in target.iterdir() if path.name not in ours]
     strays += [path for path in target.glob(f"{ENGINES_FOLDER}/[!.]*") if not _is_engine_or_record(path)]
-    if foreign := sorted(str(path.relative_to(target)) for path in strays if path.name not in _DESKTOP_LITTER):
+    if foreign := sorted(str(path.relative_to(target)) for path in strays if path.name not in _DESKTOP_FILES):
         raise BundleError(
             f"Replacing {target} would delete {', '.join(foreign)}, which edgekit did not put there."
             " Move that out, or choose another output path."

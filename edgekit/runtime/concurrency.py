@@ -95,9 +95,8 @@ class BatchThread:
 
     def __init__(self, depth: int) -> None:
         self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._latest: deque[weakref.ref[QueuedBatch[Any]]] = deque(
-            maxlen=depth
-        )  # the queue keeps unfinished jobs alive
+        # Weak references will do, since the queue keeps unfinished jobs alive.
+        self._latest: deque[weakref.ref[QueuedBatch[Any]]] = deque(maxlen=depth)
         self._stopped, self._process = False, os.getpid()
         dropped = weakref.ref(self, self._queue.put)
         self._thread = threading.Thread(target=_serve, args=(self._queue, dropped), name="edgekit", daemon=True)

@@ -14,7 +14,7 @@ from edgekit.bundle.reader import ManifestChangedError
 from edgekit.compare.comparison import Check, Comparison
 from edgekit.runtime.cpu_pipeline import CpuPipeline
 from edgekit.runtime.inference import Pipeline, check_fits
-from edgekit.runtime.verification import read_self_test, require_pass, run_self_test
+from edgekit.runtime.verification import read_self_test, run_self_test
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, Result, Task
 
@@ -86,8 +86,3 @@ def verify(
         return loaded, verdict
 
     return with_one_version(source, verify_version)
-
-
-def self_test(bundle: Bundle, loaded: Loaded[Any]) -> None:
-    """Raise VerificationError unless what is loaded passes the bundle's self-test."""
-    require_pass(run_self_test(read_self_test(bundle), loaded.graph, loaded.pipeline))

@@ -17,7 +17,8 @@ from edgekit.errors import EdgekitError, InputError, option
 from edgekit.media.cameras import refuse_camera
 from edgekit.runtime.frames import CheckedSample, Frame, frame_size, on_a_gpu, read_frame, read_tensor
 from edgekit.runtime.inference import Pipeline, batches, closed_error
-from edgekit.runtime.loading import Loaded, load, open_bundle, self_test
+from edgekit.runtime.loading import load, open_bundle
+from edgekit.runtime.verification import read_self_test, require_pass, run_self_test
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions, DecodeFunction, Region, Result, Task
 
@@ -45,13 +46,10 @@ class ActiveModel(Generic[Result]):
 
     bundle: Bundle
     spec: ModelSpec
-    loaded: Loaded[Result]
+    graph: GraphVariant
+    device: str
+    pipeline: Pipeline[Result]
     fitted_frame: tuple[int, int] | None  # None once another shape has been logged
-
-    @property
-    def pipeline(self) -> Pipeline[Result]:
-        """The pipeline that runs the model."""
-        return self.loaded.pipeline
 
     def sample(self, source: Any, color: str) -> CheckedSample:
         """Check one sample: a frame or, for a model with several inputs, a dict of frames and tensors."""
@@ -83,7 +81,7 @@ class ActiveModel(Generic[Result]):
         """Return CuPy if any of these tensors is on the GPU, and otherwise NumPy."""
         if not any(map(on_a_gpu, tensors)):
             return np
-        if self.loaded.device == "cpu":
+        if self.device == "cpu":
             runner = self.pipeline.task.runner
             raise InputError(f"An input is in GPU memory, and this {runner} runs on the CPU. Pass NumPy arrays.")
         from edgekit.backends.cuda.gpu import import_cupy
@@ -128,12 +126,12 @@ class Runner(Generic[Result]):
     @property
     def device(self) -> str:
         """One of "cpu", "cuda" and "dla:N"."""
-        return self._model.loaded.device
+        return self._model.device
 
     @property
     def graph(self) -> GraphVariant:
         """The graph variant that runs, which may be one of the bundle's fallbacks."""
-        return self._model.loaded.graph
+        return self._model.graph
 
     @property
     def precision(self) -> Precision:
@@ -180,7 +178,7 @@ class Runner(Generic[Result]):
     def _tested_model(self, bundle: Bundle) -> ActiveModel[Result]:
         model = self._new_model(bundle)
         try:
-            self_test(bundle, model.loaded)
+            require_pass(run_self_test(read_self_test(bundle), model.graph, model.pipeline))
         except BaseException:
             model.pipeline.close()  # the traceback would keep its memory
             raise
@@ -198,7 +196,7 @@ class Runner(Generic[Result]):
     def _new_model(self, bundle: Bundle) -> ActiveModel[Result]:
         task = self._new_task(bundle)
         loaded = load(bundle, self._backend, task, self._options, self._build)
-        return ActiveModel(bundle, task.spec, loaded, task.spec.frame)
+        return ActiveModel(bundle, task.spec, loaded.graph, loaded.device, loaded.pipeline, task.spec.frame)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -281,9 +279,6 @@ class FrameRunner(Runner[Result]):
             self._check_process()
             return [result for wait in submitted for result in wait()]
 
-        def only_result() -> Result:
-            return results()[0]
-
         if many:
             return Pending(results)
-        return Pending(only_result)
+        return Pending(lambda: results()[0])

@@ -11,15 +11,11 @@ Item = TypeVar("Item")
 
 
 def detect_each(
-    runner: FrameRunner[Result],
-    items: Iterable[Item],
-    frame_of: Callable[[Item], Any],
-    color: str = "bgr",
-    **options: Any,
+    runner: FrameRunner[Result], items: Iterable[Item], frame_of: Callable[[Item], Any], **options: Any
 ) -> Iterator[tuple[Item, Result]]:
-    """Yield each item with its result, in order and in full batches."""
+    """Yield each item with the result of its BGR frame, in order and in full batches."""
     remaining, size = iter(items), runner.bundle.manifest.spec.batch
-    return detect_batches(runner, iter(lambda: list(islice(remaining, size)), []), frame_of, lambda _: color, **options)
+    return detect_batches(runner, iter(lambda: list(islice(remaining, size)), []), frame_of, lambda _: "bgr", **options)
 
 
 def detect_batches(

@@ -257,6 +257,6 @@ def test_reload_swaps_under_load_and_keeps_the_old_model_on_failure(bundle, tmp_
 
 def test_a_model_that_is_reloaded_during_a_close_is_closed_too(bundle, monkeypatch):
     detector = edgekit.Detector(bundle, device="cpu")
-    monkeypatch.setattr("edgekit.runtime.runner.self_test", lambda *_: detector.close())
+    monkeypatch.setattr("edgekit.runtime.runner.require_pass", lambda *_: detector.close())
     detector.reload(bundle)
     assert "closed" in str(detector.failure)

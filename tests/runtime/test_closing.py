@@ -209,7 +209,7 @@ def test_after_ctrl_c_at_any_point_any_thread_can_call_and_close(bundles, backen
 
 def test_ctrl_c_leaves_the_gpu_no_work_that_a_later_call_would_not_wait_for(bundles):
     detector = new_runner("emulated", Detector, bundles[Detector])
-    pipeline = detector._model.loaded.pipeline
+    pipeline = detector._model.pipeline
     detector(FRAMES[0]), detector(FRAMES[0])
     points = points_of(lambda: detector.submit(FRAMES[0]))
     for point in spread(points, 120):

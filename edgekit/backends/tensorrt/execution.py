@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from edgekit.backends.executor import Device, TensorType
+from edgekit.backends.cuda.gpu import Gpu
+from edgekit.backends.executor import TensorType
 from edgekit.backends.tensorrt.library import load_tensorrt
 
 
 class TensorRTExecutor:
     """A loaded engine. Its contexts share one block of activation memory, so their runs must all be on one stream."""
 
-    def __init__(self, gpu: Device, plan: bytes, has_plugins: bool = False, dla: int | None = None) -> None:
+    def __init__(self, gpu: Gpu, plan: bytes, has_plugins: bool = False, dla: int | None = None) -> None:
         self._stream = gpu.stream
         self._tensorrt = tensorrt = load_tensorrt()
         trt = tensorrt.api

@@ -37,7 +37,7 @@ def test_an_input_buffer_is_not_copied(detector):
 
 @pytest.mark.parametrize("launched", [False, True])
 def test_an_interrupted_launch_never_gives_another_frames_result(detector, launched):
-    graphs = detector._model.loaded.pipeline._program._graphs
+    graphs = detector._model.pipeline._program._graphs
     real = graphs[1]
 
     def interrupted():
