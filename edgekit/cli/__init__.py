@@ -105,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno not in _NO_SPACE:
             raise
-        _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, or write elsewhere.")
+        _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Free some space, or write elsewhere.")
     except ImportError as error:  # on a Jetson pip brings no OpenCV, and NumPy 2 breaks JetPack's
         if error.name != "cv2" and "multiarray" not in str(error):
             raise

@@ -93,7 +93,7 @@ def test_pixels_are_made_square_whoever_states_their_aspect(detector, tmp_path, 
     wide, tall = cv2.resize(STORED, (192, 64)), cv2.resize(STORED, (96, 96))
     expected = {clip(f"wide.{suffix}", Fraction(2)): wide for suffix in ("mp4", "ts", "h264", "mkv")}
     expected[clip("tall.ts", Fraction(2, 3))] = tall
-    expected[with_matrix(clip("turned.mp4", Fraction(2)), 0, 1, -1, 0)] = np.rot90(wide, -1)
+    expected[with_matrix(clip("rotated.mp4", Fraction(2)), 0, 1, -1, 0)] = np.rot90(wide, -1)
     overruled = clip("overruled.mp4", Fraction(3))
     box = b"pasp" + struct.pack(">II", 3, 1)
     overruled.write_bytes(overruled.read_bytes().replace(box, b"pasp" + struct.pack(">II", 2, 1)))

@@ -47,9 +47,9 @@ def random_frame(rng, color):
     width, height = 2 * rng.integers(1, 100, 2) - (0 if color in ("nv12", "yuyv") else rng.integers(0, 2, 2))
     channels = {"gray": (), "nv12": (), "yuyv": (2,), "bgrx": (4,), "rgbx": (4,)}.get(color, (3,))
     rows = height * 3 // 2 if color == "nv12" else height
-    room = rng.integers(0, 256, (2 * rows + 1, 2 * width + 3, *channels), np.uint8)
-    crop = room[1 : rows + 1, 3 : width + 3]
-    views = [crop.copy(), crop, np.asfortranarray(crop), room[1::2, 3::2], crop[::-1, ::-1], crop[..., ::-1]]
+    larger = rng.integers(0, 256, (2 * rows + 1, 2 * width + 3, *channels), np.uint8)
+    crop = larger[1 : rows + 1, 3 : width + 3]
+    views = [crop.copy(), crop, np.asfortranarray(crop), larger[1::2, 3::2], crop[::-1, ::-1], crop[..., ::-1]]
     return describe(views[rng.integers(len(views))], color)
 
 

@@ -128,11 +128,11 @@ def test_hub_models_run_through_an_engine(data, tmp_path, repo, samples):
     for precision in ("fp16", "int8"):
         runs = list(map(as_on_a_gpu(bundle, precision).run, unseen[:, None]))
         found[f"{precision} with half rounding"] = {name: np.stack([run[name] for run in runs]) for name in runs[0]}
-    for form, outputs in found.items():
+    for variant, outputs in found.items():
         for name, rows in outputs.items():
             ours, theirs = rows.reshape(len(unseen), -1), np.stack([run[name].ravel() for run in expected])
             error = 100 * np.square(ours - theirs).mean() / theirs.var()
             cosine = np.mean((ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1))
             same = (ours.argmax(1) == theirs.argmax(1)).sum()
-            print(f"{form}, {name}: {error:.4f} points, cosine {cosine:.6f}, same largest element in {same}")
-            assert error < (0.01 if form.startswith("fp16") else 1.5 * DEFAULT_MAX_DROP)
+            print(f"{variant}, {name}: {error:.4f} points, cosine {cosine:.6f}, same largest element in {same}")
+            assert error < (0.01 if variant.startswith("fp16") else 1.5 * DEFAULT_MAX_DROP)
