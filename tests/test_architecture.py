@@ -3,16 +3,21 @@
 import ast
 import re
 from collections import Counter
+from dataclasses import fields
 
 import pytest
 
+import edgekit
 from edgekit.bundle.spec import OUTPUTS
 from edgekit.compiler.analysers import ANALYSERS
+from edgekit.compiler.options import ConvertOptions
+from edgekit.errors import flag
 from edgekit.tasks.registry import TASKS
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "edgekit"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+HELP = {one.name: one.metadata["help"] for one in fields(ConvertOptions)}
 TAGS, CLASSES = "|".join(OUTPUTS), "|".join(one.__name__ for one in OUTPUTS.values())
 
 # What no module may hold, an example of it, and the modules that are exempt.
@@ -28,7 +33,7 @@ RULES = {
         ("graphs.py", "compiler/importer/onnx_file.py"),
     ),
     "a flag of convert": (
-        r"\s--(calib|coco|frame|max-drop|no-build|plugin|precision|recipe|task|thermal)\b",
+        rf"(?<!edgekit build )(?<![`\w-])({'|'.join(map(flag, HELP))}|--no-build)(?![\w=-])",
         '"Convert with --precision fp32."',
         ("cli/",),
     ),
@@ -50,7 +55,9 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_each_task_is_in_every_table():
-    assert list(OUTPUTS) == list(TASKS) == list(ANALYSERS)
+    assert set(OUTPUTS) == set(TASKS) == set(ANALYSERS)
+    assert set(HELP["task"].metavar.split("|")) == set(OUTPUTS)
+    assert {task.runner for task in TASKS.values()} <= {name for name in edgekit.__all__ if getattr(edgekit, name)}
 
 
 def test_the_tests_mirror_the_package():

@@ -56,7 +56,7 @@ class NotBuiltError(EngineError):
 class Backend(ABC):
     """One way to run bundles on one device."""
 
-    device: str = "cpu"  # or "cuda", or "dla:N"
+    device: str = "cpu"  # one that returns a `GpuLoader` sets "cuda" or "dla:N"
 
     @abstractmethod
     def load(self, bundle: Bundle) -> LoadedGraph:

@@ -27,12 +27,14 @@ class Signature(Protocol):
 class CpuExecutor(Signature, Protocol):
     """A network on the CPU. Several threads may run it at once."""
 
+    optional_inputs: Sequence[str]  # initializers that a feed may override; an executor need not offer any
+
     def run(self, feed: Tensors) -> dict[str, NDArray[Any]]:
         """Run the network on a batch, and return every output by name."""
 
 
 class Executor(Signature, Protocol):
-    """A network on a GPU."""
+    """A network on a GPU. Its counterpart on the CPU is `CpuExecutor`."""
 
     capturable: bool  # whether its runs can be captured in a CUDA graph
 

@@ -8,6 +8,7 @@ import functools
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +76,14 @@ class Session:
         self._session._model_bytes = None
         self.inputs = {tensor.name: _type_of(tensor) for tensor in self._session.get_inputs()}
         self.outputs = {tensor.name: _type_of(tensor) for tensor in self._session.get_outputs()}
-        self._optional = [tensor.name for tensor in self._session.get_overridable_initializers()]
+        self.optional_inputs: Sequence[str] = [tensor.name for tensor in self._session.get_overridable_initializers()]
         batch = next((tensor.shape[0] for tensor in self._session.get_inputs() if tensor.shape), None)
         self.fixed_batch = batch if isinstance(batch, int) else None
 
     def run(self, feed: Tensors) -> dict[str, NDArray[Any]]:
         """Run the graph and return every output by name. Inputs are cast to the types that the graph takes."""
         typed = {name: feed[name].astype(tensor.dtype, copy=False) for name, tensor in self.inputs.items()}
-        typed |= {name: feed[name] for name in self._optional if name in feed}
+        typed |= {name: feed[name] for name in self.optional_inputs if name in feed}
         try:
             return dict(zip(self.outputs, self._session.run(None, typed), strict=True))
         except Exception as error:

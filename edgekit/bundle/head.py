@@ -7,6 +7,7 @@ from itertools import accumulate
 from math import prod
 from typing import Literal
 
+# In the order of the enums in decode.cu.
 BoxCoding = Literal["ltrb", "yolov5", "yolox", "xyxy", "cxcywh"]
 Activation = Literal["sigmoid", "softmax", "none"]
 

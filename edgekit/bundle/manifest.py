@@ -7,6 +7,7 @@ import msgspec
 
 from edgekit.bundle.recipe import Recipe
 from edgekit.bundle.spec import OUTPUTS, ModelInput, ModelSpec, Output, TensorInput
+from edgekit.errors import BundleError
 
 if TYPE_CHECKING:
     from edgekit.bundle.report import Report
@@ -67,5 +68,5 @@ def _input_or_output(kind: type, value: Any) -> ModelInput | Output:
     if kind is ModelInput:  # a recipe's type is always the same, and is not stored
         return msgspec.convert(fields, TensorInput) if "dtype" in fields else msgspec.convert(fields, Recipe)
     if (task := str(fields.get("task"))) not in OUTPUTS:
-        raise ValueError(f"the task {task!r} is not known")
+        raise BundleError(f"The bundle is for the task {task!r}, which this edgekit does not know. Upgrade edgekit.")
     return msgspec.convert(fields, OUTPUTS[task])

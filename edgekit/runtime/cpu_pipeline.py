@@ -41,7 +41,8 @@ class _BufferedSession:
     def infer(self, feed: Tensors, count: int, optional_inputs: Tensors) -> list[Tensors]:
         """Run the first `count` rows of a feed, and return each one's outputs."""
         inputs = {name: rows[: self._session.fixed_batch or count] for name, rows in feed.items()}
-        outputs = self._session.run({**inputs, **optional_inputs})
+        inputs |= {name: value for name, value in optional_inputs.items() if name in self._session.optional_inputs}
+        outputs = self._session.run(inputs)
         self._free_feeds.append(feed)
         return [{name: rows[index] for name, rows in outputs.items()} for index in range(count)]
 

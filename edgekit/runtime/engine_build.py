@@ -33,8 +33,9 @@ def build_if_possible(bundle: Bundle, progress: Progress = silent, dla: int | No
     """Call `build_engine` if this machine can build. Otherwise return a line that says why it cannot."""
     if not installed_module():
         return [f"No engine was built, as TensorRT is not installed here. {BUILD_ON_THE_DEVICE}"]
+    # With no GPU, a failed build says nothing about a device, so it is only reported. With one, it raises.
     try:
-        if engine_cache.current_target(find_gpu()).gpu is None:  # a failed build with no GPU says nothing of a device
+        if engine_cache.current_target(find_gpu()).gpu is None:
             return build_engine(bundle, progress, dla)
     except EngineError as error:
         return [f"No engine was built. {error} {BUILD_ON_THE_DEVICE}"]

@@ -109,6 +109,8 @@ class Runner(Generic[Result]):
     def __init__(
         self, model: ModelSource, device: str = "auto", *, build: bool = True, backend: Backend | None = None
     ) -> None:
+        if backend and device not in ("auto", backend.device):
+            raise InputError(f"The back end runs on {backend.device!r}, not on {device!r}. Leave out device=.")
         self._backend = backend or default_backend(device)
         self._build, self._process = build, os.getpid()
         self._model: ActiveModel[Result] = self._with_bundle(model, self._new_model)

@@ -97,6 +97,7 @@ class Task(ABC, Generic[Result]):
         """Compute one sample's result on the CPU, from its outputs without their batch axis.
 
         The result is in the pixels of a frame of that size or, with none, in those of the network's input.
+        NaN or infinite values must raise InferenceError, since no shared code looks for them.
         """
 
     @property

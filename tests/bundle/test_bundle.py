@@ -61,6 +61,13 @@ def test_verify_finds_any_file_that_is_cut_or_missing(bundle, name, keep):
     assert "convert" in err
 
 
+def test_a_task_of_a_later_version_asks_for_an_upgrade(bundle):
+    manifest = bundle.path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"detect"', '"classify"'))
+    with pytest.raises(BundleError, match=r"task 'classify'.*Upgrade edgekit"):
+        Bundle.open(bundle.path)
+
+
 def test_opening_a_runner_parses_the_manifest_once(bundle, monkeypatch):
     monkeypatch.setattr(reader, "read_manifest", parse := Mock(wraps=reader.read_manifest))
     edgekit.Detector(bundle.path, device="cpu").bundle.check_not_replaced()

@@ -134,7 +134,7 @@ def test_every_plugin_has_a_bundle_that_tries_it_first(tmp_path):
     for name in LAYERS:
         bundle = plugin_bundle(name, tmp_path / name)
         assert [graph.plugins for graph in bundle.manifest.graphs] == [("edgekit",), ()]
-        assert verify(bundle, "cpu")[1].error < 1e-3
+        assert verify(bundle, "cpu")[1].loss < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -47,16 +47,26 @@ for name in results.BUNDLES:
 """
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "edgekit", "tests"], cwd=ROOT, capture_output=True)
+def run_at(commit, script, folder):
+    archive = subprocess.run(["git", "archive", commit, "edgekit", "tests"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASE}")
+        pytest.skip(f"this checkout's history lacks {commit}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     shutil.copy(results.__file__, folder)
-    subprocess.run([sys.executable, "-c", MAKE], cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
     return folder
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return run_at(RELEASE, MAKE, tmp_path_factory.mktemp("released"))
+
+
+def test_format_2_opens_too(tmp_path):
+    run_at("b932e68", "import edgekit.sample; edgekit.convert(edgekit.sample.MODEL, 'fp16', build=False)", tmp_path)
+    assert Bundle.open(tmp_path / "fp16").manifest.format_version == 2
+    code, out, _ = run_cli("verify", tmp_path / "fp16", "--device", "cpu")
+    assert (code, "test detections match" in out) == (0, True)
 
 
 @pytest.mark.parametrize("name", results.BUNDLES)

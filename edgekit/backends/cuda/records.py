@@ -1,16 +1,17 @@
 """The kernels' structs and enums, field for field as in `kernels/`."""
 
 import struct
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from edgekit.bundle.head import Activation, BoxCoding
 from edgekit.errors import EngineError
 
 FORMATS = {"bgr": 0, "bgrx": 0, "rgb": 1, "rgbx": 1, "gray": 2, "nv12": 3, "yuyv": 4}
 COLORS = ("bgr", "rgb", "gray")
-CODINGS = ("ltrb", "yolov5", "yolox", "xyxy", "cxcywh")
-ACTIVATIONS = ("sigmoid", "softmax", "none")
+CODINGS = get_args(BoxCoding)
+ACTIVATIONS = get_args(Activation)
 
 # Packed for every frame, where `struct` is several times faster than a NumPy record.
 SOURCE = struct.Struct("Q4q")

@@ -177,7 +177,7 @@ class CudaPipeline(Generic[Result]):
         program = self._open_program()
         graph, slot = program.graph(len(batch)), program.next_slot
         self._drain(self._pending[slot])
-        program.stage(batch, options)
+        program.fill_slot(batch, options)
         program.launch(graph)
         self._gpu.record(self._done[slot])
         pending = self._pending[slot] = PendingBatch(slot, batch)
@@ -221,7 +221,7 @@ class CudaPipeline(Generic[Result]):
     def _infer(self, batch: Batch, on_gpu: bool) -> list[Tensors]:
         program = self._open_program()
         self._drain_all()
-        program.stage(batch, None)
+        program.fill_slot(batch, None)
         program.launch(program.graph(len(batch)))
         return program.read_outputs(len(batch), on_gpu)
 
@@ -241,7 +241,7 @@ class CudaPipeline(Generic[Result]):
         for _ in range(runs):
             self._open_program()
             start = time.perf_counter()
-            program.stage([sample], options)
+            program.fill_slot([sample], options)
             gpu.synchronize()
             times["upload"].append(time.perf_counter() - start)
             program.launch(run_in_stages)

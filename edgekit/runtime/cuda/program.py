@@ -52,7 +52,7 @@ class Program(Generic[Result]):
         self._graphs: dict[int, Step] = {}
         self.graph(1)
 
-    def stage(self, batch: Batch, options: CallOptions | None) -> None:
+    def fill_slot(self, batch: Batch, options: CallOptions | None) -> None:
         """Fill the next slot, which must be idle. With no options, only the network's outputs will be read."""
         slot, ring = self.next_slot, self._ring.data
         start = slot * self._slot_size

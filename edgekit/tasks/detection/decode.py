@@ -165,6 +165,7 @@ def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
     elif head.coding == "yolox":
         centre, size = (grid + first) * stride, np.exp(second) * stride
     else:
+        assert head.coding == "cxcywh"
         centre, size = first * stride, second * stride
     return np.concatenate([centre - size / 2, centre + size / 2], axis=1)
 
