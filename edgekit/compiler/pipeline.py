@@ -110,7 +110,7 @@ def _compile(
     report = builder.report | Report(
         source_recipes=[asdict(recipe) for recipe in prepared.source_spec.recipes],
         source_notes=list(prepared.source_notes),
-        calibration=calibration.report if calibration else None,
+        calibration=asdict(calibration.stats) if calibration else None,
         rewrites=rewriter.applied,
         dropped=rewriter.dropped,
         blockers=[operators.listed(blockers)] if blockers else [],

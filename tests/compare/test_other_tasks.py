@@ -7,7 +7,7 @@ import pytest
 
 import edgekit
 from edgekit import graphs
-from edgekit.bundle import DenseOutput, DetectionOutput, Map, ModelSpec, Recipe
+from edgekit.bundle import DenseOutput, DetectionOutput, Map, ModelSpec, Recipe, TensorInput
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.errors import VerificationError
@@ -46,6 +46,20 @@ def test_swapped_rows_fail(tmp_path, task):
         outputs |= {name: tensor[::-1] for name, tensor in outputs.items()}
 
     assert failed_checks(verdict_on(toys.bundle_of(NETWORKS[task](), tmp_path / "b"), on_outputs=swap)) == {"batch"}
+
+
+@pytest.mark.parametrize("tensor_first", [True, False])
+def test_a_model_of_an_image_and_a_tensor_fails_on_a_fault_in_either(tmp_path, tensor_first):
+    step = 1 if tensor_first else -1
+    declared = ", ".join(["float[1,1,1] gain", "float[1,3,32,32] image"][::step])
+    model = toys.graph(f"({declared}) => (float[1,3,32,32] y) {{ y = Mul(image, gain) }}")
+    inputs = (TensorInput("gain", (1, 1), "float32", (2, 3)), Recipe("image", 32, 32))[::step]
+    spec = ModelSpec(inputs, DenseOutput((Map("y", "values", 3, 32, 32),)))
+    bundle = toys.bundle_of(Network(graphs.from_proto(model), spec), tmp_path / "b")
+    assert verdict_on(bundle)["passed"]
+    assert not verdict_on(bundle, on_input=INPUT_FAULTS["red and blue swapped"])["passed"]
+    without_gain = toys.graph(f"({declared}) => (float[1,3,32,32] y) {{ y = Identity(image) }}")
+    assert not verdict_on(bundle, model=graphs.from_proto(without_gain))["passed"]
 
 
 def test_a_dropped_class_of_a_class_map_is_named(tmp_path):

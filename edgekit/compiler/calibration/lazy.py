@@ -1,7 +1,7 @@
 """Calibration samples, which are in memory only while they are in use. One 8K frame takes 100 MB."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -91,8 +91,3 @@ class Calibration(LazySamples):
         self.stats, self.notes = stats, notes
         self.names = names  # where each frame came from; tensors have none
         self.sizes = set(sizes)  # the widths and heights of the first input's frames; tensors have none
-
-    @property
-    def report(self) -> dict[str, Any]:
-        """The statistics as JSON data, for the manifest."""
-        return asdict(self.stats)

@@ -18,7 +18,7 @@ from edgekit import graphs
 from edgekit.backends.executor import Tensors
 from edgekit.bundle import ModelSpec, Recipe
 from edgekit.bundle.spec import Output
-from edgekit.compare.comparison import compare_arrays
+from edgekit.compare.comparison import Check, Comparison, compare_arrays
 from edgekit.compiler.importer import SourceModel
 from edgekit.compiler.importer.source_model import fix_inputs
 from edgekit.compiler.network import Network
@@ -156,7 +156,7 @@ def probe(source: SourceModel, recipes: Sequence[Recipe]) -> DecodeTrace:
         trace = DecodeTrace(network, feed)
         _refuse_padded_input(network, feed)
         if source.at_own_opset:
-            _check_raised_opset(sized(source.at_own_opset), trace, feed)
+            _check_upgraded_opset(sized(source.at_own_opset), trace, feed)
     except InferenceError as error:
         raise _cannot_run(source, recipes[0], error) from None
     return trace
@@ -190,7 +190,7 @@ def _batches_work(network: Network, trace: DecodeTrace) -> bool:
         both = network.run_feed({name: np.concatenate([image[..., ::-1, :], image]) for name, image in alone.items()})
     except InferenceError:
         return False
-    return all(_alike(both[name][1:], value) for name, value in expected.items())
+    return _compare_sorted(expected, {name: value[1:] for name, value in both.items()}).passed
 
 
 def _refuse_padded_input(network: Network, feed: Tensors) -> None:
@@ -211,21 +211,29 @@ def _refuse_padded_input(network: Network, feed: Tensors) -> None:
         )
 
 
-def _check_raised_opset(original: Network, trace: DecodeTrace, feed: Tensors) -> None:
+def _check_upgraded_opset(original: Network, trace: DecodeTrace, feed: Tensors) -> None:
     made = {value.name for node in original.model.graph for value in node.outputs}
     names = [name for name in (*trace.layer_outputs, *trace.outputs) if name in made and name in trace.values]
     before = original.extract([*trace.outputs, *names]).run_feed(feed)
-    if not all(_alike(before[name], trace.values[name]) for name in names):
+    compared = _compare_sorted({name: before[name] for name in names}, trace.values)
+    old, new = graphs.opset_of(original.model), graphs.opset_of(trace.network.model)
+    if compared.failures:
+        raise ModelError(f"Upgrading the graph from opset {old} changes its results. Export the model at opset {new}.")
+    if not compared.passed:
         raise ModelError(
-            f"Raising the graph from opset {graphs.opset_of(original.model)} changes its results."
-            f" Export the model at opset {graphs.opset_of(trace.network.model)}."
+            f"The model gives no finite value on a generated frame, so its upgrade from opset {old} cannot be checked."
+            f" Check that its training did not diverge, or export it at opset {new}."
         )
 
 
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """Compare the sorted values, because rounding can reorder a DETR's queries."""
-    compared = compare_arrays(np.sort(second, None), np.sort(first, None), rtol=0.01, atol=0.01, equal_nan=True)
-    return first.shape == second.shape and not compared.failures
+def _compare_sorted(expected: Tensors, actual: Tensors) -> Comparison:
+    """Compare each tensor's sorted values, because rounding can reorder a DETR's queries."""
+    checks, seen = [], 0
+    for name, tensor in expected.items():
+        values = compare_arrays(np.sort(tensor, None), np.sort(actual[name], None), 0.01, 0.01, equal_nan=True)
+        checks.append(Check(name, tensor.shape == actual[name].shape and not values.failures, values.cause))
+        seen += values.seen
+    return Comparison(checks, 0.0, seen)
 
 
 def _cannot_run(source: SourceModel, recipe: Recipe, error: InferenceError) -> ModelError:

@@ -14,11 +14,18 @@ _NMS_PLUGINS = {"EfficientNMS_TRT", "EfficientNMS_ONNX_TRT", "BatchedNMS_TRT", "
 
 
 def tidy(model: ir.Model) -> ir.Model:
-    """Return a freshly parsed model in running order, without dead nodes or unused inputs."""
+    """Return a freshly parsed model in running order, without dead nodes or unused inputs.
+
+    Raises ValueError if it uses a tensor that it neither computes, stores nor takes as an input.
+    """
     common.RemoveInitializersFromInputsPass()(model)
     for value in (value for node in graphs.all_nodes(model) for value in node.outputs if not value.is_graph_output()):
         value.type = value.shape = None  # they may be stale, in branches and functions too
-    model = graphs.extract(graphs.finish(model), model.graph.outputs)
+    graph = graphs.finish(model).graph
+    for value in (*(value for node in graph.all_nodes() for value in graphs.inputs_of(node)), *graph.outputs):
+        if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+            raise ValueError(f"the tensor {value.name!r} is missing: no node computes it, and it is no weight or input")
+    model = graphs.extract(model, graph.outputs)
     graph = model.graph
     graph.name, graph.doc_string = graph.name or "detector", None
     for value in [value for value in graph.inputs if not (value.uses() or value.is_graph_output())]:

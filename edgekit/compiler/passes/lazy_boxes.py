@@ -16,7 +16,7 @@ import onnx_ir as ir
 from edgekit import graphs
 from edgekit.bundle import Head, Level
 from edgekit.compiler.network import Network, Results, Samples
-from edgekit.errors import VerificationError
+from edgekit.errors import ModelError, VerificationError
 from edgekit.tasks.detection.decode import THRESHOLD_INPUT
 
 _LEAST_MULTIPLY_ADDS_PER_VALUE = 100  # with less work for each value that is gathered, a branch gains nothing
@@ -53,20 +53,28 @@ def compute_boxes_lazily(network: Network) -> Network:
 
 
 def check_lazy(before: Results, after: Results, samples: Samples) -> None:
-    """Check as for any exact rewrite, and that the few cells that pass a high threshold keep their boxes."""
+    """Check as for any exact rewrite, and that the few cells that pass a high threshold keep their boxes.
+
+    Raises ModelError if no threshold lets only a few cells pass, since skipping cells is then not checked.
+    """
     before.compare(after).require()
-    network, head = after.network, after.network.spec.head
+    network, head, seen = after.network, after.network.spec.head, 0
     assert head is not None
     shapes = {name: tensor.shape for name, tensor in before.outputs[0].items()}
     for sample, dense in zip(samples, before.outputs, strict=True):
         feed = network.feed([sample])
         for level in filter(partial(_has_maps_of_its_own, head=head, shapes=shapes), head.levels):
-            gate = dense[(level.objectness or level.scores).output].max(axis=0)
-            threshold = np.array(np.quantile(gate, 0.99), np.float32)
-            outputs, passing = network.run_feed({**feed, THRESHOLD_INPUT: threshold}), gate > threshold + _ROUNDING
+            gate = (level.objectness or level.scores).output
+            threshold = np.array(np.quantile(dense[gate].max(axis=0), 0.99), np.float32)
+            outputs = network.run_feed({**feed, THRESHOLD_INPUT: threshold})
+            passing = outputs[gate][0].max(axis=0) > threshold
+            seen += passing.sum()
             for lazy, whole in ((outputs[name][0], dense[name]) for name in _read_for_survivors(level)):
-                if lazy.shape != whole.shape or (np.abs(lazy - whole)[:, passing] > _ROUNDING * whole.std()).any():
+                limit = _ROUNDING * whole.std()
+                if lazy.shape != whole.shape or not np.allclose(lazy[:, passing], whole[:, passing], 0, limit):
                     raise VerificationError("it changes boxes")
+    if not seen:
+        raise ModelError("it cannot be checked, since no cell scores higher than the rest")
 
 
 def _read_for_survivors(level: Level) -> list[str]:

@@ -1,8 +1,8 @@
 """Applying one pass at a time. A rewrite that raises, crashes or fails its check is dropped and reported.
 
-A pass declines a graph by raising ModelError with the cause. Any other exception, a graph that does not run, or a
-failed `check` is a bug in the pass. A user's conversion survives that too, but with EDGEKIT_STRICT=1, which the tests
-set, it raises PassBugError.
+A pass or its check declines a graph by raising ModelError with the cause. Any other exception, a graph that does not
+run, or a failed `check` is a bug in the pass. A user's conversion survives that too, but with EDGEKIT_STRICT=1, which
+the tests set, it raises PassBugError.
 """
 
 import os
@@ -64,6 +64,7 @@ class Rewriter:
                 {name: shape[1:] for name, shape in network.input_shapes.items()},
                 {name: tensor.shape for name, tensor in results.outputs[0].items()},
             )
+            expected = (ModelError,)
             if check:
                 check(self.results, results)
             expected = (VerificationError, InferenceError)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from edgekit import graphs, sample
 from edgekit.compiler.importer import onnx_file, read_source, weight_files
 from edgekit.errors import ModelError
+from tests.support.cli import run_cli
 
 MODEL = sample.MODEL.read_bytes()
 HEADER = json.dumps({"names": {"0": "person"}}).encode()
@@ -84,8 +85,8 @@ def test_constants_become_initializers_that_hold_no_protobuf(opset, tmp_path):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("{ y = Mul(x, absent) }", "absent"),
-        ("{ z = Relu(x) }", "'y'"),
+        ("{ y = Mul(x, absent) }", "the tensor 'absent' is missing"),
+        ("{ z = Relu(x) }", "the tensor 'y' is missing"),
         ("{ z = Mul(x, y) y = Relu(z) }", "cycle"),
         ("<float[3] k = {1, 2}> { y = Mul(x, k) }", "reshape"),
     ],
@@ -95,6 +96,12 @@ def test_a_malformed_graph_gets_one_short_message(body, cause, tmp_path, capsys,
     with pytest.raises(ModelError, match=f"is not a valid ONNX graph: .{{0,200}}{cause}.{{0,99}}$"):
         read_source(saved(body, tmp_path))
     assert not capsys.readouterr().err
+
+
+def test_inspect_names_a_missing_tensor(tmp_path):
+    result = run_cli("inspect", saved("{ y = Mul(x, absent) }", tmp_path))
+    assert result.code != 0
+    assert "the tensor 'absent' is missing" in result.err
 
 
 @pytest.fixture
