@@ -6,6 +6,7 @@ Copies share their weights, so replace a tensor and never change it in place. Cl
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from onnx_ir.passes import common
 
 from edgekit.errors import ModelError
@@ -24,6 +25,8 @@ POINTWISE = frozenset(
     Reciprocal Relu Selu Sigmoid Softplus Sqrt Sub Sum Swish Tanh
     """.split()  # noqa: SIM905
 )
+QDQ = frozenset(("QuantizeLinear", "DequantizeLinear"))
+SHAPE_ONLY = frozenset(("Shape", "Size"))  # their results do not depend on their input's values
 
 # No shape depends on the values of a tensor of one of these types that is this large.
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8)
@@ -139,13 +142,13 @@ def opset_of(model: ir.Model) -> int:
 
 def at_least_opset(model: ir.Model, opset: int) -> ir.Model:
     """Return the model itself if its opset is this new, and otherwise a copy that ONNX's converter has upgraded."""
-    if opset_of(model) >= opset:
+    if (current := opset_of(model)) >= opset:
         return model
     try:
         upgraded = apply_onnx_tool(model, partial(onnx.version_converter.convert_version, target_version=opset))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(
-            f"The graph cannot be raised from opset {opset_of(model)} to {opset}: {error}. Export it at opset {opset}."
+            f"The graph cannot be upgraded from opset {current} to {opset}: {error}. Export it at opset {opset}."
         ) from None
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     upgraded.ir_version = max(upgraded.ir_version, needed)
@@ -189,12 +192,17 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and not node.domain and node.op_type in op_types
 
 
+def given_inputs(node: ir.Node) -> list[ir.Value]:
+    """List a node's inputs in order, without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
 def inputs_of(node: ir.Node) -> list[ir.Value]:
     """List a node's inputs once each, with the outer values that its branches and loops read."""
     branches = [one.as_graph() for one in node.attributes.values() if one.type == ir.AttributeType.GRAPH]
-    inner = [value for graph in branches for one in graph.all_nodes() for value in one.inputs]
-    outer = [value for value in inner if value is not None and value.graph is node.graph]
-    return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *outer]))
+    inner = [value for graph in branches for one in graph.all_nodes() for value in given_inputs(one)]
+    outer = [value for value in inner if value.graph is node.graph]
+    return list(dict.fromkeys([*given_inputs(node), *outer]))
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
@@ -230,24 +238,50 @@ def add_node(
     return ir.tape.Tape(graph).op(op_type, inputs, attributes, name=name, output=ir.Value(name=name))
 
 
-class NodeBuilder:
-    """Appends nodes by their operator's name, as in `op.Add(x, 1)`. An input that is not a value becomes a constant."""
+class NodeBuilder(ir.tape.Tape):
+    """A tape with a method for every ONNX operator: `op.Add(x, 1)` records a node and returns its output."""
 
-    def __init__(self, near: ir.Value) -> None:
-        """Build in the graph of `near`, and name the new nodes after it."""
-        assert near.graph is not None
-        self._graph, self._prefix = near.graph, near.name
+    def __init__(self, near: ir.Value | None = None, prefix: str = "layer/") -> None:
+        """Append the nodes to the graph of `near` and name them after it, or else only record them under `prefix`."""
+        graph = near.graph if near else None
+        super().__init__(graph)
+        self._prefix, self._numbers = f"{near.name}." if near else prefix, itertools.count(len(graph or ()))
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        def add(*inputs: Any, **attributes: Any) -> ir.Value:
-            # A function cannot hold initializers. Elsewhere `finish` turns these nodes into initializers.
-            operands = [
-                one if one is None or isinstance(one, ir.Value) else self.Constant(value=ir.tensor(np.asarray(one)))
-                for one in inputs
-            ]
-            return add_node(self._graph, f"{self._prefix}.{op_type}{len(self._graph)}", op_type, operands, **attributes)
+        return lambda *inputs, **attributes: self.node(op_type, inputs, **attributes)[0]
 
-        return add
+    def node(
+        self, op_type: str, inputs: Sequence[Any], outputs: int = 1, domain: str = "", **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """Record a node and return all of its outputs. An input that is None or "" is left out."""
+        for name, value in attributes.items():
+            if isinstance(value, ir.Attr):  # it refers to an attribute of the enclosing function
+                attributes[name] = ir.RefAttr(name, value.name, value.type)
+        given = [None if one is None or (isinstance(one, str) and not one) else self.constant(one) for one in inputs]
+        results = [self.new_value(op_type) for _ in range(outputs)]
+        return self.op_multi_out(op_type, given, attributes, outputs=results, domain=domain, name=results[0].name)
+
+    def new_value(self, label: str) -> ir.Value:
+        """Return a value with a name of its own."""
+        return ir.Value(name=f"{self._prefix}{label}{next(self._numbers)}")
+
+    def constant(self, value: Any) -> ir.Value:
+        """Return numbers as a Constant node, since a function holds no initializers, and a graph's value as it is."""
+        return value if isinstance(value, ir.Value) else self.Constant(value=ir.tensor(np.asarray(value)))
+
+
+def add_probes(graph: ir.Graph, values: Sequence[ir.Value], op_types: Sequence[str], **attributes: Any) -> None:
+    """Replace a graph's outputs with each of these operators applied to each value, named as in "x:Shape"."""
+    # ONNX Runtime starts from the last node. In this order it frees each tensor before it makes the next.
+    pairs = itertools.product(reversed(values), op_types)
+    probes = [add_node(graph, f"{value.name}:{op_type}", op_type, [value], **attributes) for value, op_type in pairs]
+    graph.outputs.clear()
+    graph.outputs.extend(reversed(probes))
+
+
+def set_type(value: ir.Value, dtype: DTypeLike, shape: Iterable[int | str | None]) -> None:
+    """Declare a value's element type and shape. A name or None stands for a free axis."""
+    value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype))), ir.Shape(shape)
 
 
 def replace_value(old: ir.Value, new: ir.Value) -> None:
@@ -264,9 +298,13 @@ def producer(value: ir.Value | None) -> ir.Node:
     return node
 
 
-def readers(value: ir.Value) -> list[ir.Node]:
-    """List the nodes that read a value."""
-    return list(value.consumers())
+def downstream(nodes: Iterable[ir.Node], start: Iterable[str]) -> set[str]:
+    """Return the names of the tensors whose values, and not just their shapes, depend on those named in `start`."""
+    reached = set(start)
+    for node in nodes:
+        if node.op_type not in SHAPE_ONLY and any(value.name in reached for value in inputs_of(node)):
+            reached.update(value.name for value in node.outputs if value.name)
+    return reached
 
 
 def activation_after(start: ir.Value, op_types: Collection[str] = POINTWISE, *, fused: bool = False) -> list[ir.Node]:
@@ -278,7 +316,7 @@ def activation_after(start: ir.Value, op_types: Collection[str] = POINTWISE, *, 
     """
 
     def joins(node: ir.Node) -> bool:
-        arrays = (constant(value) for value in node.inputs if value is not None and value not in values)
+        arrays = (constant(value) for value in given_inputs(node) if value not in values)
         pointwise = is_op(node, *op_types) and node.graph is start.graph
         return pointwise and all(array is not None and (fused or array.size == 1) for array in arrays)
 

@@ -265,11 +265,9 @@ def _is_exact(node: ir.Node, value: ir.Value) -> bool:
 
 def _rounded(graph: ir.Graph, value: ir.Value, splitter: np.float32) -> ir.Value:
     """Round by Veltkamp's splitting, which needs only arithmetic and so works in any opset and at any magnitude."""
-    name = f"{value.name}.coarse"
-    weights = graphs.constant(value)
-    if weights is not None:
+    if (weights := graphs.constant(value)) is not None:
         scaled_weights = weights * splitter
-        return graphs.add_constant(graph, name, scaled_weights - (scaled_weights - weights))
-    factor = graphs.add_constant(graph, f"{name}.splitter", np.array(splitter))
-    scaled = graphs.add_node(graph, f"{name}.scaled", "Mul", [value, factor])
-    return graphs.add_node(graph, name, "Sub", [scaled, graphs.add_node(graph, f"{name}.rest", "Sub", [scaled, value])])
+        return graphs.add_constant(graph, f"{value.name}.coarse", scaled_weights - (scaled_weights - weights))
+    op = graphs.NodeBuilder(value)
+    scaled = op.Mul(value, splitter)
+    return op.Sub(scaled, op.Sub(scaled, value))

@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from edgekit.graphs import given_inputs
 from edgekit.layers.functions import Builder, Layer, LayerExample
-from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe, operands
+from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe
 
 _ATTRIBUTES = ("heights", "widths", "starts")
 _MOST_POINTS = 64  # the limit of the CUDA kernel
@@ -54,15 +55,15 @@ def _samplers(value: Value) -> list[ir.Node]:
     node = value.producer()
     if node is None or node.op_type not in ("Concat", "Reshape", "Unsqueeze", "Flatten", "Identity"):
         return [node] if node is not None and node.op_type == "GridSample" else []
-    parts = operands(node) if node.op_type == "Concat" else operands(node)[:1]
+    parts = given_inputs(node) if node.op_type == "Concat" else given_inputs(node)[:1]
     return [sampler for part in parts for sampler in _samplers(part)]
 
 
 def _weighted_samplers(node: ir.Node) -> tuple[list[ir.Node], Value] | None:
     """Return the GridSamples and the weights, if a ReduceSum is a weighted sum of GridSamples' outputs."""
-    product = operands(node)[0].producer()
+    product = given_inputs(node)[0].producer()
     if product is not None and product.op_type == "Mul":
-        for samples, weights in itertools.permutations(operands(product)):
+        for samples, weights in itertools.permutations(given_inputs(product)):
             if samplers := _samplers(samples):
                 return samplers, weights
     return None
@@ -75,7 +76,7 @@ def _propose_attention(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
     samplers, factor = weighted_sum
     if any(probe[sampler.outputs[0]].ndim != 4 for sampler in samplers):
         return
-    maps, grids = ([probe[operands(sampler)[index]] for sampler in samplers] for index in range(2))
+    maps, grids = ([probe[given_inputs(sampler)[index]] for sampler in samplers] for index in range(2))
     (planes, channels), queries, points = maps[0].shape[:2], grids[0].shape[1], [grid.shape[2] for grid in grids]
     alike = all((*m.shape[:2], g.shape[1]) == (planes, channels, queries) for m, g in zip(maps, grids, strict=True))
     weighted = probe[factor].size == planes * queries * sum(points)
@@ -88,7 +89,7 @@ def _propose_attention(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
     locations = (np.concatenate(grids, axis=2).reshape(*by_head, queries, -1, 2).swapaxes(1, 2) + 1) / 2
     weights = probe[factor].reshape(*by_head, queries, -1).swapaxes(1, 2)
     wanted = value, locations, weights
-    sources = list(filter(None, map(probe.find_source, [*operands(samplers[0]), factor], wanted)))
+    sources = list(filter(None, map(probe.find_source, [*given_inputs(samplers[0]), factor], wanted)))
 
     def build(op: Builder) -> list[Value]:
         inputs = [probe.reshape(op, source, array.shape) for source, array in zip(sources, wanted, strict=True)]

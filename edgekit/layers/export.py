@@ -84,7 +84,8 @@ def export(
         model = _to_onnx(module, examples, input_names, output_names)
         model.metadata_props.update(metadata)
         content = graphs.serialize(model)
-        _check(module, Session(content), examples, _after_top_k(model))
+        top_k = (str(value.name) for node in model.graph if node.op_type == "TopK" for value in node.outputs)
+        _check(module, Session(content), examples, graphs.downstream(model.graph, top_k))
 
     target = cache_folder() / "exports" / f"{sha256(content)[:16]}.onnx" if path is None else Path(path)
     try:
@@ -169,15 +170,6 @@ def _to_onnx(
         node.metadata_props.clear()  # stack traces, with the paths of the user's files
     add_functions(program.model, layers)
     return program.model
-
-
-def _after_top_k(model: ir.Model) -> set[str]:
-    """Return the names of the tensors that depend on a TopK."""
-    ranked: set[ir.Value] = set()
-    for node in model.graph:
-        if node.op_type == "TopK" or not ranked.isdisjoint(node.inputs):
-            ranked.update(node.outputs)
-    return {str(value.name) for value in ranked}
 
 
 def _check(module: nn.Module, session: Session, examples: list[Tensor], ranked: set[str]) -> None:

@@ -16,8 +16,9 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from edgekit import graphs
+from edgekit.graphs import given_inputs
 from edgekit.layers.functions import Builder, Layer, LayerExample
-from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe, ancestors, operands
+from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe, ancestors
 
 FORWARD_POWER = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
 _LONGEST_MATRIX = 2048  # a complex transform of this length is 64 MB of weights
@@ -61,7 +62,7 @@ def _inverse(op: Builder, spectrum: Value) -> Value:
 
 def _first_of_pair(probe: TensorProbe, node: ir.Node) -> Value | None:
     """Return the input of the DFT that comes before this one, if this one transforms maps [N, ..., H, W, parts]."""
-    producers = (value.producer() for value in ancestors(operands(node)[0]) if probe[node.outputs[0]].ndim >= 4)
+    producers = (value.producer() for value in ancestors(given_inputs(node)[0]) if probe[node.outputs[0]].ndim >= 4)
     return next((earlier.inputs[0] for earlier in producers if earlier is not None and earlier.op_type == "DFT"), None)
 
 
@@ -107,7 +108,7 @@ def _propose_inverse(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
 
 
 def _propose_matrix_product(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
-    x, given = operands(node)[0], graphs.attributes_of(node)
+    x, given = given_inputs(node)[0], graphs.attributes_of(node)
     signal, result = probe[x], probe[node.outputs[0]]
     length, axis = (None if value is None else probe[value].item() for value in [*node.inputs, None, None][1:3])
     if axis is None:

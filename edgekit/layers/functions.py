@@ -3,8 +3,7 @@
 The body becomes an ONNX function. It runs anywhere, so it is both the plugin's reference and its fallback.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,33 +11,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from edgekit.graphs import NodeBuilder
+
 DOMAIN = "edgekit"
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
-class Builder(ir.tape.Tape):
-    """A tape with a method for every ONNX operator: `op.Add(x, 0.5)` records a node and returns its output.
-
-    Numbers and arrays become FP32 or INT64 constants. `names` gives the names of the new values, t0, t1... by default.
-    """
-
-    def __init__(self, names: Iterator[str] | None = None) -> None:
-        super().__init__()
-        self._names = names or (f"t{index}" for index in itertools.count())
-
-    def __getattr__(self, op_type: str) -> Callable[..., Value]:
-        return lambda *inputs, **attributes: self.node(op_type, inputs, **attributes)[0]
-
-    def node(
-        self, op_type: str, inputs: Sequence[Any], outputs: int = 1, domain: str = "", **attributes: Any
-    ) -> Sequence[Value]:
-        """Record a node and return all of its outputs. An input that is None or "" is left out."""
-        for name, value in attributes.items():
-            if isinstance(value, ir.Attr):  # made by `reference`
-                attributes[name] = ir.RefAttr(name, value.name, value.type)
-        operands = [None if one is None or (isinstance(one, str) and not one) else self.constant(one) for one in inputs]
-        results = [Value(name=name) for name in itertools.islice(self._names, outputs)]
-        return self.op_multi_out(op_type, operands, attributes, outputs=results, domain=domain, name=results[0].name)
+class Builder(NodeBuilder):
+    """Writes a layer's body, as in `op.Add(x, 0.5)`. Numbers and arrays become FP32 or INT64 constants."""
 
     def call(self, layer: "Layer", inputs: Sequence[Any], **attributes: Any) -> Value:
         """Record a layer's own node and return its output."""
@@ -49,7 +29,7 @@ class Builder(ir.tape.Tape):
         if isinstance(value, Value):
             return value
         array = np.asarray(value)
-        return self.Constant(value=ir.tensor(array.astype(np.float32 if array.dtype.kind == "f" else np.int64)))
+        return super().constant(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
 
     @staticmethod
     def reference(name: str, kind: int = ir.AttributeType.INT) -> ir.Attr:
@@ -90,8 +70,8 @@ class Builder(ir.tape.Tape):
 
     def scan(self, step: Callable[..., Sequence[Value]], state: Value, *sequences: Value) -> Sequence[Value]:
         """Run `step(op, state, *items)` along the first axis. It returns the next state, then any items to stack."""
-        inner = Builder(self._names)
-        inputs = [Value(name=name) for name in itertools.islice(self._names, 1 + len(sequences))]
+        inputs = [self.new_value("item") for _ in (state, *sequences)]
+        inner = Builder(prefix=f"{inputs[0].name}/")
         outputs = [inner.Identity(output) for output in step(inner, *inputs)]
         for value in (*inputs, *outputs):
             value.dtype = ir.DataType.FLOAT

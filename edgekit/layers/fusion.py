@@ -50,7 +50,7 @@ def _try_proposal(model: ir.Model, probe: TensorProbe, node: ir.Node, proposal: 
     ends = _chain_ends(model.graph, proposal.sources, node)
     if not ends:
         return False
-    op = Builder(f"{node.outputs[0].name}.{label.split()[0]}.{index}" for index in itertools.count())
+    op = Builder(prefix=f"{node.outputs[0].name}.{label.split()[0]}.")
     layouts = proposal.build(op)
     model.graph.extend(op.nodes)
     try:

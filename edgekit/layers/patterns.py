@@ -106,7 +106,7 @@ def ancestors(*values: Value) -> list[Value]:
 
 def shape_values(graph: ir.Graph) -> list[Value]:
     """List the outputs of a graph's Shape and Size nodes."""
-    return [node.outputs[0] for node in graph if node.op_type in ("Shape", "Size")]
+    return [node.outputs[0] for node in graph if node.op_type in graphs.SHAPE_ONLY]
 
 
 def is_chain_node(node: ir.Node) -> bool:
@@ -118,8 +118,3 @@ def is_same(first: NDArray[Any], second: NDArray[Any]) -> bool:
     """Tell whether two arrays of any shapes hold the same floats in the same order, up to FP32 rounding."""
     tolerance = _TOLERANCE * np.abs(second).max(initial=0)
     return first.dtype.kind == "f" and compare_arrays(second.ravel(), first.ravel(), atol=tolerance).passed
-
-
-def operands(node: ir.Node) -> list[Value]:
-    """List the inputs that a node is given, in order."""
-    return [value for value in node.inputs if value is not None]

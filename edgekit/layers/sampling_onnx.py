@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from edgekit import graphs
+from edgekit.graphs import given_inputs
 from edgekit.layers.functions import Builder, Layer, LayerExample
-from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe, operands
+from edgekit.layers.patterns import LayerFamily, Pattern, Proposal, TensorProbe
 
 
 def _dysample(op: Builder, x: Value, offset: Value) -> Value:
@@ -62,7 +63,7 @@ def _affine_sample(op: Builder, x: Value, theta: Value) -> Value:
 
 
 def _propose_dysample(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
-    planes, grid = operands(node)
+    planes, grid = given_inputs(node)
     if probe[planes].ndim != 4 or node.attributes.get_string("padding_mode") != "border":
         return
     count, per_group, height, width = probe[planes].shape
@@ -82,7 +83,7 @@ def _propose_dysample(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
 
 def _propose_affine_sample(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
     """Propose the layer whether the grid comes from AffineGrid, or from the products that exporters write for it."""
-    (x, grid), given = operands(node), graphs.attributes_of(node)
+    (x, grid), given = given_inputs(node), graphs.attributes_of(node)
     settings = {"align_corners": given.get("align_corners", 0), "padding_mode": given.get("padding_mode", "zeros")}
     shape = probe[x].shape
 
@@ -95,7 +96,7 @@ def _propose_affine_sample(probe: TensorProbe, node: ir.Node) -> Iterator[Propos
 
 
 def _propose_affine_grid(probe: TensorProbe, node: ir.Node) -> Iterator[Proposal]:
-    theta, shape = operands(node)[0], probe[node.outputs[0]].shape
+    theta, shape = given_inputs(node)[0], probe[node.outputs[0]].shape
     numbers = *shape[1:3], node.attributes.get_int("align_corners", 0)
     if len(shape) == 4:
         yield Proposal([theta], lambda op: [_affine_grid(op, theta, *(op.constant([number]) for number in numbers))])

@@ -70,7 +70,7 @@ def attach_bodies(model: ir.Model) -> ir.Model:
 
 def inline_other_functions(model: ir.Model) -> ir.Model:
     """Return the model with every function inlined that is not a layer."""
-    layers = _layer_identifiers(model)
+    layers = {node.op_identifier() for node in graphs.all_nodes(model) if is_layer(node)}
     return model if layers >= model.functions.keys() else _inline(model, lambda one: one.identifier() not in layers)
 
 
@@ -80,7 +80,7 @@ def with_plugins(model: ir.Model, *, user_layers: bool = True) -> ir.Model:
     It keeps the nodes of edgekit's layers, and of the user's unless `user_layers` is False. It holds no function,
     because TensorRT before 10.7 would run a layer's function in place of its plugin.
     """
-    kept = {identifier for identifier in _layer_identifiers(model) if user_layers or identifier[0] == DOMAIN}
+    kept = {node.op_identifier() for node in model.graph if is_layer(node) and (user_layers or node.domain == DOMAIN)}
     variant = _inline(model, lambda function: function.identifier() not in kept)
     if taken := [name for name in layer_names(variant) if onnx.defs.has(name)]:
         raise InputError(
@@ -101,10 +101,6 @@ def body_tensors(model: ir.Model, variant: ir.Model) -> list[str]:
     outer = {value.name for node in model.graph.all_nodes() for value in node.outputs}
     computed = (node.outputs[0].name for node in variant.graph.all_nodes() if node.op_type != "Constant")
     return [str(name) for name in computed if name not in outer]
-
-
-def _layer_identifiers(model: ir.Model) -> set[ir.OperatorIdentifier]:
-    return {node.op_identifier() for node in model.graph if is_layer(node)}
 
 
 def _inline(model: ir.Model, chosen: Callable[[ir.Function], bool]) -> ir.Model:

@@ -25,7 +25,6 @@ from edgekit.tasks.detection.postprocess import postprocess
 from edgekit.tasks.registry import task_for
 from edgekit.tasks.task import CallOptions
 
-_OPSET = 13
 _CHECKED_ROWS = 20
 _SCORE_TOLERANCE = 0.01
 _DEEPSTREAM_COLORS = ("rgb", "bgr", "gray")
@@ -53,7 +52,7 @@ def package(bundle: Bundle, target: str, output: Path, conf: float = CONF_THRESH
     # Neither server runs Q/DQ fast in all of its versions, and neither would test the result.
     usable = [graph for graph in bundle.manifest.graphs if graph.gpu and not graph.plugins]
     graph = min(usable, key=lambda graph: graph.precision == "int8")
-    network = graphs.at_least_opset(graphs.parse(bundle.read(graph.file)), _OPSET)
+    network = graphs.parse(bundle.read(graph.file))
     candidates = build_serving_model(network, spec, None)
     boxes_checked = _check(candidates, Network(network, spec), read_self_test(bundle))
     if target == "triton":

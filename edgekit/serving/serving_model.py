@@ -1,6 +1,5 @@
 """The model that a server runs: a detector with its normalisation and decoding inside, in standard operators."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -30,7 +29,7 @@ def build_serving_model(network: ir.Model, spec: ModelSpec, conf: float | None) 
     """
     assert spec.head
     head, recipe, model = spec.head, spec.recipes[0], network.clone()
-    graph, op = model.graph, Builder(f"edgekit/{number}" for number in itertools.count())
+    graph, op = model.graph, Builder(prefix="edgekit/")
     [image] = graphs.model_inputs(model)
     batch = (graphs.sizes(image) or [None])[0] or "batch"
     pixels = ir.val(INPUT, ir.DataType.FLOAT, (batch, recipe.channels, recipe.height, recipe.width))
@@ -49,8 +48,8 @@ def build_serving_model(network: ir.Model, spec: ModelSpec, conf: float | None) 
         results = _suppress(op, head, results, conf, rows)
 
     for value, name in zip(results, _OUTPUTS, strict=True):
-        value.name, value.type = name, ir.TensorType(ir.DataType.FLOAT)
-        value.shape = ir.Shape((batch, rows, 4) if name == BOXES else (batch, rows))
+        value.name = name
+        graphs.set_type(value, np.float32, (batch, rows, 4) if name == BOXES else (batch, rows))
     graph.extend(op.nodes)
     graph.inputs[:], graph.outputs[:] = [pixels], results
     return graphs.finish(model)

@@ -148,7 +148,7 @@ def _with_shapes(source: Network, outputs: Tensors, axis: str | int, batched: bo
     types = [(np.dtype(one.dtype), one.shape) for one in source.spec.inputs]
     types += [(array.dtype, array.shape[batched:]) for array in outputs.values()]
     for value, (dtype, shape) in zip((*graph.inputs, *graph.outputs), types, strict=True):
-        value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(dtype)), ir.Shape((axis, *shape))
+        graphs.set_type(value, dtype, (axis, *shape))
     return model
 
 

@@ -34,7 +34,6 @@ _STEEP = {"Softmax", "LogSoftmax", "ReduceLogSumExp", "Exp", "Pow", "Sqrt", "Rec
 _TRANSFORMS = {"RealFft2", "InverseRealFft2"}
 _SENSITIVE_NEAR_ZERO = {"Sqrt", "Reciprocal", "Log", "Div", "Pow"}
 _LAYERS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "DequantizeLinear"}
-_QDQ = {"QuantizeLinear", "DequantizeLinear"}
 _TYPED_BY_ATTRIBUTE = {"ConstantOfShape", "EyeLike", "RandomNormal", "RandomUniform", "RandomNormalLike"}
 
 
@@ -66,14 +65,7 @@ def measure_peaks(network: Network, samples: Samples, progress: Progress) -> dic
     if not values:
         return {}
     names = [str(value.name) for value in values]
-    # ONNX Runtime starts from the last of these nodes. In this order it frees each tensor before it makes the next.
-    extremes = [
-        graphs.add_node(graph, f"{value.name}:{reduction}", reduction, [value], keepdims=0)
-        for value in reversed(values)
-        for reduction in ("ReduceMin", "ReduceMax")
-    ]
-    graph.outputs.clear()
-    graph.outputs.extend(reversed(extremes))
+    graphs.add_probes(graph, values, ("ReduceMin", "ReduceMax"), keepdims=0)
     probe = Network(graphs.finish(model), spec)
 
     generated = generated_for(spec)
@@ -103,7 +95,7 @@ def find_risks(network: Network, peaks: Mapping[str, float], cautious: bool) -> 
         risks.setdefault(node, "computes indices")
     # A Cast between a Q/DQ pair and its layer would stop TensorRT from fusing them.
     for node in reversed(graph):
-        if node.op_type in _QDQ and any(reader in risks for reader in graphs.readers(node.outputs[0])):
+        if node.op_type in graphs.QDQ and any(reader in risks for reader in node.outputs[0].consumers()):
             risks.setdefault(node, "feeds an FP32 layer")
     return {str(node.outputs[0].name): risk for node, risk in risks.items()}
 
@@ -126,7 +118,7 @@ def _range_risk(node: ir.Node, peaks: Mapping[str, float]) -> str | None:
         if term * _terms(node) > _LARGEST:
             return f"adds up terms of up to {term:.3g}"
     # A layer's tiny bias is harmless, and a tiny Q/DQ scale is rounded up.
-    watched = node.outputs if node.op_type in _LAYERS | _QDQ else [*inputs, *node.outputs]
+    watched = node.outputs if node.op_type in _LAYERS | graphs.QDQ else [*inputs, *node.outputs]
     smallest = min(filter(None, map(peak_of, watched)), default=1)
     return f"holds values as small as {smallest:.3g}" if smallest < _SMALLEST else None
 
@@ -195,7 +187,7 @@ def retype(source: ir.Model, kept: Container[str]) -> ir.Model:
     graph, opset = model.graph, graphs.opset_of(source)
     halved = dict.fromkeys(node for node in graph if node.outputs[0].name not in kept and _supports_half(node, opset))
     for node in halved:
-        if node.op_type in _QDQ:
+        if node.op_type in graphs.QDQ:
             _round_scale(node)
     # List these before any type changes. Nodes inside a loop's body may read the outer graph's tensors too.
     wanted = [
@@ -204,7 +196,7 @@ def retype(source: ir.Model, kept: Container[str]) -> ir.Model:
         for index in _fp32_inputs(node)
     ]
     for value in graph.inputs:
-        if value.dtype == FLOAT and all(reader in halved for reader in graphs.readers(value)):
+        if value.dtype == FLOAT and all(reader in halved for reader in value.consumers()):
             value.type = ir.TensorType(HALF)
     for node in halved:
         for value in node.outputs:

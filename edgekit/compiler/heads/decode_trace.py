@@ -25,14 +25,12 @@ from edgekit.compiler.network import Network
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.errors import InferenceError, ModelError, option
 
-_QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
-_VALUE_PRESERVING = _QUANTIZING | {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_VALUE_PRESERVING = graphs.QDQ | {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 DATA_MOVEMENT = _VALUE_PRESERVING | {"Concat", "Gather", "Slice", "Split"}
 
 _LEARNED = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul"}
-_PER_CHANNEL = _QUANTIZING | {"Add", "Mul", "BatchNormalization", "Relu", "Identity"}
+_PER_CHANNEL = graphs.QDQ | {"Add", "Mul", "BatchNormalization", "Relu", "Identity"}
 _SELECTING = {"ArgMax", "NonMaxSuppression", "NonZero", "TopK"}
-_SHAPE_ONLY = {"Shape", "Size"}
 _WIDEST_KERNEL_PADDING = 4
 
 
@@ -47,7 +45,7 @@ class DecodeTrace:
         self.network = network
         self.batch = len(next(iter(feed.values())))
         self.outputs = _names(graph.outputs)
-        self.varying = _downstream(graph, feed)  # the tensors whose values depend on the pixels
+        self.varying = graphs.downstream(graph, feed)  # the tensors whose values depend on the pixels
         self._named = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         body = _upstream([node.outputs[0] for node in graph if self._is_learned(node)], set(graph))
         self.nodes = [node for node in graph if node not in body]
@@ -72,7 +70,7 @@ class DecodeTrace:
         """The tensors that follow a choice among boxes or classes, such as a top-k or an NMS."""
         choosing = [node for node in self.nodes if any(inner.op_type in _SELECTING for inner in _with_nested([node]))]
         chosen = _names(value for node in choosing for value in node.outputs)
-        return _downstream(self.nodes, self.varying.intersection(chosen))
+        return graphs.downstream(self.nodes, self.varying.intersection(chosen))
 
     @property
     def nms_iou(self) -> float | None:
@@ -86,9 +84,8 @@ class DecodeTrace:
     def sources_of(self, outputs: Sequence[str], cut: Collection[str] = ()) -> list[str]:
         """List the layers' outputs, and the tensors of `cut`, whose values reach these outputs."""
         nodes = self._nodes_between(cut, outputs)
-        read = [value for node in nodes if node.op_type not in _SHAPE_ONLY for value in graphs.inputs_of(node)]
         made = {*_names(value for node in nodes for value in node.outputs)}.difference(cut)
-        sources = ({*_names(read), *outputs} - made).intersection(self.varying, self.values)
+        sources = ({*_read_by(nodes), *outputs} - made).intersection(self.varying, self.values)
         return [name for name, value in self._named.items() if name in sources and value.producer()]
 
     def made_by(self, name: str) -> str:
@@ -105,11 +102,7 @@ class DecodeTrace:
         part = self.network.extract(outputs, dict.fromkeys(fed))
         inputs = {value.name: value for value in part.model.graph.inputs}
         for name in self.values.keys() & inputs.keys():
-            array = self.values[name]
-            inputs[name].type, inputs[name].shape = (
-                ir.TensorType(ir.DataType.from_numpy(array.dtype)),
-                ir.Shape(array.shape),
-            )
+            graphs.set_type(inputs[name], self.values[name].dtype, self.values[name].shape)
         # A Split that makes a tensor of the cut may still be needed for its other outputs.
         for value in (value for node in part.model.graph for value in node.outputs if value.name in inputs):
             value.replace_all_uses_with(inputs[value.name], replace_graph_outputs=True)
@@ -129,8 +122,7 @@ class DecodeTrace:
 
     def _without_biases(self) -> list[ir.Node]:
         """List the nodes but for each bias, scale or norm that follows a learned layer, and so is part of it."""
-        read = (value for node in self.nodes if node.op_type not in _SHAPE_ONLY for value in graphs.inputs_of(node))
-        readers = Counter([*self.outputs, *_names(read)])
+        readers = Counter([*self.outputs, *_read_by(self.nodes)])
         kept: dict[ir.Node, None] = {}
         for node in self.nodes:
             data = [value for value in graphs.inputs_of(node) if value.name in self.varying]
@@ -173,10 +165,7 @@ def declare_outputs(trace: DecodeTrace, model: ir.Model, shapes: Sequence[tuple[
     A batch axis that is declared free, but in which one image changes another's result, is fixed at 1.
     """
     for value, shape in zip(model.graph.outputs, shapes, strict=True):
-        value.type, value.shape = (
-            ir.TensorType(ir.DataType.FLOAT),
-            ir.Shape((trace.network.fixed_batch or "batch", *shape)),
-        )
+        graphs.set_type(value, np.float32, (trace.network.fixed_batch or "batch", *shape))
     if not (trace.network.fixed_batch or _batches_work(replace(trace.network, model=model, optimize=True), trace)):
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.shape = ir.Shape((1, *(graphs.sizes(value) or ())[1:]))
@@ -262,6 +251,11 @@ def _names(values: Iterable[ir.Value]) -> list[str]:
     return [value.name for value in values if value.name]
 
 
+def _read_by(nodes: Iterable[ir.Node]) -> list[str]:
+    """List the tensors whose values, and not just their shapes, these nodes read, once for each node."""
+    return _names(value for node in nodes if node.op_type not in graphs.SHAPE_ONLY for value in graphs.inputs_of(node))
+
+
 def _with_nested(nodes: Iterable[ir.Node]) -> Iterable[ir.Node]:
     return ir.traversal.RecursiveGraphIterator(ir.GraphView((), (), nodes=nodes))
 
@@ -275,15 +269,6 @@ def _upstream(values: list[ir.Value], among: set[ir.Node], cut: Collection[str] 
             found.add(node)
             values += graphs.inputs_of(node)
     return found
-
-
-def _downstream(nodes: Iterable[ir.Node], start: Iterable[str]) -> set[str]:
-    """Return the tensors whose values, and not just their shapes, depend on `start`."""
-    reached = set(start)
-    for node in nodes:
-        if node.op_type not in _SHAPE_ONLY and reached.intersection(_names(graphs.inputs_of(node))):
-            reached.update(_names(node.outputs))
-    return reached
 
 
 def _skip_back(value: ir.Value, op_types: Collection[str]) -> ir.Value:

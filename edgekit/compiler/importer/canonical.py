@@ -6,6 +6,7 @@ from onnx_ir.passes import common
 
 from edgekit import graphs
 from edgekit.errors import ModelError, option
+from edgekit.layers import variants
 
 OPSET = 17
 
@@ -85,21 +86,20 @@ def widen_to_fp32(model: ir.Model) -> None:
                     value.type = ir.TensorType(single)
 
 
-def raise_opset(model: ir.Model) -> ir.Model:
+def upgrade_opset(model: ir.Model) -> ir.Model:
     """Return the model itself if its opset is `OPSET` or later, and otherwise a converted copy."""
     if (opset := graphs.opset_of(model)) >= OPSET:
         return model
     if model.functions:
-        # ONNX's converter cannot raise a function's body, so all are inlined but those that stand for a plugin.
+        # ONNX's converter cannot upgrade a function's body, so all are inlined but those that stand for a plugin.
         model = model.clone()
-        plugins = {node.op_identifier() for node in graphs.all_nodes(model) if "plugin_namespace" in node.attributes}
         for function in model.functions.values():
             function.opset_imports[""] = opset  # the inliner refuses another number, even where no operator differs
-        common.InlinePass(lambda function: function.identifier() not in plugins)(model)
-    raised = graphs.finish(graphs.at_least_opset(model, OPSET))
+        model = variants.inline_other_functions(model)
+    upgraded = graphs.finish(graphs.at_least_opset(model, OPSET))
     if opset < 11:
-        _keep_asymmetric_resizing(raised)
-    return raised
+        _keep_asymmetric_resizing(upgraded)
+    return upgraded
 
 
 def _keep_asymmetric_resizing(model: ir.Model) -> None:

@@ -58,7 +58,7 @@ class SourceModel:
     metadata: dict[str, str]
     inputs: tuple[ImageInput, ...]  # none where the task takes no images
     plugin_iou: float | None  # of the TensorRT NMS plugin that was cut away
-    at_own_opset: ir.Model | None = field(repr=False)  # where the opset was raised, the graph before that
+    at_own_opset: ir.Model | None = field(repr=False)  # where the opset was upgraded, the graph before that
 
     @property
     def batch(self) -> int | None:
@@ -103,10 +103,10 @@ def read_source(
         graph, plugin_iou = canonical.cut_nms_plugin(file.model) if rules.cuts_nms_plugin else (file.model, None)
         canonical.widen_to_fp32(graph)
         inputs = _image_inputs(graph) if rules.takes_images else ()
-        raised = canonical.raise_opset(graph)
+        upgraded = canonical.upgrade_opset(graph)
     digest = sha256(f"{file.sha256}{hub_metadata}".encode()) if hub_metadata else file.sha256
     metadata = hub_metadata | file.metadata
-    return SourceModel(name, raised, digest, metadata, inputs, plugin_iou, None if raised is graph else graph)
+    return SourceModel(name, upgraded, digest, metadata, inputs, plugin_iou, None if upgraded is graph else graph)
 
 
 def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:
@@ -137,7 +137,7 @@ def fix_inputs(model: ir.Model, recipes: Sequence[Recipe], batch: int | None) ->
         value = inputs.pop(recipe.input)
         if len(declared_shape(value)) == 3:
             _drop_batch_axis(graph, value)
-        value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape((batch or "batch", *recipe.shape))
+        graphs.set_type(value, np.float32, (batch or "batch", *recipe.shape))
         graph.inputs.append(value)
     for value in inputs.values():
         usual = (batch or 1, recipes[0].height, recipes[0].width) if _is_mask(value) else (1, 1)

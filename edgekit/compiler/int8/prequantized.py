@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from edgekit import graphs
 from edgekit.errors import ModelError, option
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
-
 
 def check_quantization(model: ir.Model) -> bool:
     """Tell whether a model has Q/DQ pairs of its own.
@@ -18,17 +16,17 @@ def check_quantization(model: ir.Model) -> bool:
     Raises:
         ModelError: It has pairs that TensorRT cannot take.
     """
-    if not any(node.op_type in _QDQ for node in model.graph):
+    if not any(node.op_type in graphs.QDQ for node in model.graph):
         return False
     for node in graphs.edit(model).graph:
-        if node.op_type in _QDQ and not _is_bias(node):
+        if node.op_type in graphs.QDQ and not _is_bias(node):
             _check_node(node)
     return True
 
 
 def for_tensorrt(model: ir.Model) -> ir.Model:
     """Return a copy with INT32 biases as floats, and with every axis stated, since TensorRT's default is not ONNX's."""
-    editable = graphs.edit(graphs.at_least_opset(model, 13))
+    editable = graphs.edit(model)
     for node in list(editable.graph):
         if _is_bias(node):
             steps, scales, zero = (_constant(node, index) for index in range(3))
@@ -36,7 +34,7 @@ def for_tensorrt(model: ir.Model) -> ir.Model:
             assert scales is not None
             bias = ((steps - (0 if zero is None else zero)) * scales).astype(scales.dtype)
             node.outputs[0].replace_all_uses_with(graphs.add_constant(editable.graph, f"{node.name}/float", bias))
-        elif node.op_type in _QDQ:
+        elif node.op_type in graphs.QDQ:
             node.attributes["axis"] = ir.AttrInt64("axis", _axis(node) if _per_channel(node) else 0)
     return graphs.finish(editable)
 

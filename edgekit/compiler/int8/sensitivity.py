@@ -65,7 +65,7 @@ class _ForwardStates:
         """Return the part of the network that computes `outputs` from the tensors in `feeds`."""
         part = self._graph.network.extract(outputs, self.feeds[0])
         for tensor, array in zip(list(part.model.graph.inputs), self.feeds[0].values(), strict=True):
-            tensor.type, tensor.shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), ir.Shape(array.shape)
+            graphs.set_type(tensor, array.dtype, array.shape)
         return part
 
     def advance(self, position: int) -> None:

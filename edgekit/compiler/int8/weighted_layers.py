@@ -1,6 +1,5 @@
 """The float graph that is quantized, and its layers with weights, each seen as a matrix that multiplies patches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -15,7 +14,6 @@ from edgekit.runtime.preprocess import blank_feed
 
 Floats = NDArray[np.float32]
 
-_PER_CHANNEL_OPSET = 13  # the first whose Q/DQ takes a scale for each channel
 _ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Gelu")
 _FUSED_OPS = (*_ACTIVATIONS, "Tanh", "Softplus", "Elu", "Erf", "Add", "Sub", "Mul", "Div")
 
@@ -110,7 +108,7 @@ class FloatGraph:
     """The network to quantize, sorted and with unique names and measured shapes. Only its copies are edited."""
 
     def __init__(self, network: Network) -> None:
-        model = graphs.finish(graphs.edit(graphs.at_least_opset(network.model, _PER_CHANNEL_OPSET)))
+        model = graphs.finish(graphs.edit(network.model))
         self.network = replace(network, model=model)
         self.nodes = list(model.graph)
         self.outputs = list(model.graph.outputs)
@@ -126,16 +124,10 @@ class FloatGraph:
     def _measure_shapes(self) -> dict[ir.Value, tuple[int, ...]]:
         """Run the graph for its shapes, since shape inference gives up at computed ones."""
         probed = self.network.model.clone()
-        # ONNX Runtime starts from the last node. In this order it frees each tensor before it makes the next.
-        probes = [
-            graphs.add_node(probed.graph, f"{tensor.name}:shape", "Shape", [tensor])
-            for tensor in reversed(list(_computed_tensors(probed.graph)))
-        ]
-        probed.graph.outputs.clear()
-        probed.graph.outputs.extend(reversed(probes))
+        graphs.add_probes(probed.graph, _computed_tensors(probed.graph), ["Shape"])
         feed, graph = blank_feed(self.network.spec.inputs, self.batch), self.network.model.graph
         found = replace(self.network, model=probed, optimize=False).run_feed(feed)
-        shapes = {tensor: tuple(found[f"{tensor.name}:shape"].tolist()) for tensor in _computed_tensors(graph)}
+        shapes = {tensor: tuple(found[f"{tensor.name}:Shape"].tolist()) for tensor in _computed_tensors(graph)}
         inputs = {tensor.name: tensor for tensor in graph.inputs}
         return shapes | {inputs[name]: array.shape for name, array in feed.items()}
 
@@ -170,9 +162,9 @@ def along(values: NDArray[Any], axis: int, rank: int) -> NDArray[Any]:
     return values.reshape(-1, *[1] * (rank - 1 - axis % rank))
 
 
-def _computed_tensors(graph: ir.Graph) -> Iterator[ir.Value]:
+def _computed_tensors(graph: ir.Graph) -> list[ir.Value]:
     nodes = (node for node in graph if not node.op_type.startswith(("Sequence", "SplitTo")))
-    return (tensor for node in nodes for tensor in node.outputs if tensor.name)
+    return [tensor for node in nodes for tensor in node.outputs if tensor.name]
 
 
 def _bias(node: ir.Node, outputs: int) -> Floats | None:

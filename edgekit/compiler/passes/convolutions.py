@@ -105,7 +105,7 @@ def remove_splits(conv: Convolution) -> bool:
 
 def _channel_parts(whole: ir.Value, channels: int) -> dict[ir.Value, slice]:
     parts: dict[ir.Value, slice] = {}
-    for reader in graphs.readers(whole):
+    for reader in whole.consumers():
         if (taken := graphs.slices_of(reader)) and set(taken) == {1}:
             parts[reader.outputs[0]] = taken[1]
         elif reader.op_type == "Split" and reader.attributes.get_int("axis", 0) in (1, -3):
@@ -207,7 +207,7 @@ def merge_siblings(conv: Convolution) -> bool:
 
 
 def _convs_reading(value: ir.Value) -> list[Convolution]:
-    return [conv for reader in graphs.readers(value) if (conv := Convolution.of(reader))]
+    return [conv for reader in value.consumers() if (conv := Convolution.of(reader))]
 
 
 def _ends_in_outputs(conv: Convolution) -> bool:
@@ -246,7 +246,7 @@ def fold_normalisation(network: Network) -> Network:
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:
-    readers = graphs.readers(value)
+    readers = value.consumers()
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 

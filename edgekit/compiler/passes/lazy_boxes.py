@@ -112,7 +112,7 @@ def _can_join(value: ir.Value, nodes: list[ir.Node], output: ir.Value) -> bool:
     node = value.producer()
     if node is None or (value.is_graph_output() and value is not output):
         return False
-    if any(reader not in nodes for reader in graphs.readers(value)):
+    if any(reader not in nodes for reader in value.consumers()):
         return False
     same_size = (graphs.sizes(node.inputs[0]) or ())[2:] == (graphs.sizes(output) or ())[2:]
     if node.op_type == "Conv":

@@ -16,7 +16,7 @@ from edgekit.compiler.network import Network
 from edgekit.compiler.operators import is_too_new
 from edgekit.compiler.passes.rewriting import Pass
 from edgekit.compiler.passes.simplifier import simplify
-from edgekit.graphs import NodeBuilder
+from edgekit.graphs import NodeBuilder, given_inputs
 from edgekit.layers import variants
 
 _FIRST_CHANNEL_SCALED_GROUP_NORM = 21
@@ -52,10 +52,6 @@ def _shaped_like(op: NodeBuilder, value: ir.Value, other: ir.Value) -> ir.Value:
     sizes = graphs.sizes(other) or (None, None)
     known = sizes.count(None) < 2
     return op.Reshape(value, [-1 if size is None else size for size in sizes] if known else op.Shape(other))
-
-
-def _operands(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
 
 
 def inline_functions(network: Network) -> Network:
@@ -110,7 +106,7 @@ def _plain_scatter(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
     if reduction == "none":
         del node.attributes["reduction"]
         return node.outputs[0]
-    data, indices, updates = _operands(node)
+    data, indices, updates = given_inputs(node)
     sizes, depth = graphs.sizes(data), (graphs.sizes(indices) or (None,))[-1]
     if reduction is None or sizes is None or depth is None or None in sizes[1:]:
         return None
@@ -126,7 +122,7 @@ def _plain_scatter(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 def _float_power(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Remove integers from both sides of a Pow, where the parser takes none."""
-    base, exponent = _operands(node)
+    base, exponent = given_inputs(node)
     power = graphs.constant(exponent)
     if base.dtype is not None and base.dtype.is_integer():
         if power is None or power.ndim or power not in range(1, _LARGEST_UNROLLED_POWER + 1):
@@ -146,7 +142,7 @@ def _float_power(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
 
 def _instance_norm_of_groups(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Use InstanceNormalization, since TensorRT takes a scale for each group and opset 21 has one for each channel."""
-    (x, scale, bias), settings = _operands(node), graphs.attributes_of(node)
+    (x, scale, bias), settings = given_inputs(node), graphs.attributes_of(node)
     sizes = graphs.sizes(x)
     if sizes is None or x.dtype is None or opset < _FIRST_CHANNEL_SCALED_GROUP_NORM:
         return None
@@ -162,7 +158,7 @@ def _instance_norm_of_groups(node: ir.Node, op: NodeBuilder, opset: int) -> ir.V
 
 def _explicit_rms_norm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Write out RMSNormalization, which the parser lacks."""
-    (x, scale), settings = _operands(node), graphs.attributes_of(node)
+    (x, scale), settings = given_inputs(node), graphs.attributes_of(node)
     sizes = graphs.sizes(x)
     if sizes is None or x.dtype is None:
         return None
@@ -182,7 +178,7 @@ def _unscaled_gemm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
         typed, array = np.array(factor, dtype.numpy()), graphs.constant(value)
         return value if factor == 1 else op.Mul(value, typed) if array is None else np.asarray(array * typed)
 
-    a, b, *bias = _operands(node)
+    a, b, *bias = given_inputs(node)
     bias = [times(value, beta) for value in bias]
     if alpha == 1 or graphs.constant(b) is not None:
         return op.Gemm(a, times(b, alpha), *bias, **settings)
@@ -192,7 +188,7 @@ def _unscaled_gemm(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 def _explicit_mean(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Write out Mean and MeanVarianceNormalization, to which the parser gives FP32 constants in an FP16 graph."""
-    inputs, dtype = _operands(node), node.outputs[0].dtype
+    inputs, dtype = given_inputs(node), node.outputs[0].dtype
     if dtype is None:
         return None
     if node.op_type == "Mean":
@@ -208,7 +204,7 @@ def _explicit_mean(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | Non
 
 def _pool_magnitudes(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Take absolute values before a GlobalLpPool with an odd p, since the parser omits them."""
-    [x] = _operands(node)
+    [x] = given_inputs(node)
     if graphs.attributes_of(node).get("p", 2) % 2 == 0 or graphs.is_op(x.producer(), "Abs"):
         return None
     node.replace_input_with(0, op.Abs(x))
@@ -217,7 +213,7 @@ def _pool_magnitudes(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | N
 
 def _supported_type(node: ir.Node, op: NodeBuilder, opset: int) -> ir.Value | None:
     """Replace a Relu of integers or a reduction of booleans, which the parser refuses."""
-    x, *others = _operands(node)
+    x, *others = given_inputs(node)
     if node.op_type == "Relu":
         return op.Max(x, np.zeros((), x.dtype.numpy())) if x.dtype is not None and x.dtype.is_integer() else None
     if x.dtype != ir.DataType.BOOL:

@@ -208,11 +208,11 @@ def _slice_to_the_end(node: ir.Node, new: Mapping[ir.Value, Shape]) -> None:
 
 def _inferred(node: ir.Node, new: Mapping[ir.Value, Shape], opset: int) -> dict[ir.Value, Shape]:
     if node.domain:
-        shapes = [new.get(value) or _old(value) for value in node.inputs if value is not None]
+        shapes = [new.get(value) or _old(value) for value in graphs.given_inputs(node)]
         if shape := variants.output_shape(node, shapes):
             return {node.outputs[0]: shape}
         raise _refusal(node, "is not a standard operator")
-    inputs = {str(value.name): value for value in node.inputs if value is not None}
+    inputs = {str(value.name): value for value in graphs.given_inputs(node)}
     types = {n: onnx.helper.make_tensor_type_proto(int(v.dtype or 0), new.get(v) or _old(v)) for n, v in inputs.items()}
     constants = {
         name: onnx.numpy_helper.from_array(array, name)
