@@ -298,6 +298,17 @@ def producer(value: ir.Value | None) -> ir.Node:
     return node
 
 
+def upstream(values: Iterable[ir.Value | None], follows: Callable[[ir.Value], bool]) -> list[ir.Node]:
+    """List the nodes behind these values, going back only through the values for which `follows` is true."""
+    waiting, found = list(values), dict[ir.Node, None]()
+    while waiting:
+        value = waiting.pop()
+        if value is not None and (node := value.producer()) and node not in found and follows(value):
+            found[node] = None
+            waiting += inputs_of(node)
+    return list(found)
+
+
 def downstream(nodes: Iterable[ir.Node], start: Iterable[str]) -> set[str]:
     """Return the names of the tensors whose values, and not just their shapes, depend on those named in `start`."""
     reached = set(start)

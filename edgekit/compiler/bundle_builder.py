@@ -12,11 +12,10 @@ from edgekit.backends.plugins import BUILT_IN
 from edgekit.bundle import GraphVariant, Precision
 from edgekit.bundle.report import Report
 from edgekit.compare.selftest import SELF_TEST_FILE
-from edgekit.compiler.importer import BUNDLE_PRODUCER
-from edgekit.compiler.memory import reclaim
+from edgekit.compiler.importer.onnx_file import BUNDLE_PRODUCER
+from edgekit.compiler.memory import SpooledFiles, reclaim
 from edgekit.compiler.network import Network
 from edgekit.compiler.selftest_builder import Arithmetic, SelfTestBuilder
-from edgekit.compiler.spool import SpooledFiles
 from edgekit.layers import variants
 
 FIRST_GRAPH = "model.onnx"

@@ -9,13 +9,12 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Bundle, GraphVariant, ModelSpec, with_one_version
-from edgekit.compiler import diagnostics
 from edgekit.compiler.fp16 import half_risks
-from edgekit.compiler.importer import load_model
+from edgekit.compiler.importer.onnx_file import load_model
 from edgekit.compiler.operators import OLDEST_JETPACK, Blocker, find_blockers, tensorrt_of
 from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.passes.order import notes_on_dropped
 from edgekit.compiler.pipeline import RefusedModelError, prepare
-from edgekit.compiler.preprocessing import Overrides
 from edgekit.errors import InputError, ModelError
 from edgekit.layers import variants
 
@@ -42,7 +41,7 @@ def inspect(model: StrPath, options: ConvertOptions, jetpack: str = OLDEST_JETPA
     """Describe a bundle, or a source model as the first stages of a conversion find it."""
     found = Inspection(os.fspath(model), jetpack, ".".join(map(str, tensorrt_of(jetpack))))
     if Path(model).is_dir() or Path(model).suffix == ".edgekit":
-        if options.overrides != Overrides() or options.calib:
+        if options.recipe_options or options.recipe or options.decode or options.calib:
             raise InputError(
                 f"The recipe of {model} was fixed by convert. Leave the options out, or inspect its source."
             )
@@ -60,7 +59,7 @@ def inspect(model: StrPath, options: ConvertOptions, jetpack: str = OLDEST_JETPA
         _with_graph(found, network.model, network.spec.batch),
         spec=prepared.source_spec,
         fp16_risks=half_risks(network, prepared.calibration or (), progress=options.progress),
-        notes=[*prepared.source_notes, *diagnostics.on_rewrites(prepared.rewriter)],
+        notes=[*prepared.source_notes, *notes_on_dropped(prepared.rewriter)],
     )
 
 

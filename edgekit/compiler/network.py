@@ -117,8 +117,4 @@ class Analysis:
 
     network: Network
     notes: tuple[str, ...]  # for the user: what was assumed or left out
-    _at_size: Callable[[tuple[int, int]], Network] = field(repr=False)
-
-    def resized(self, width: int, height: int) -> "Analysis":
-        """Return the analysis of a resizable source at another input size, with the same recipe and kind of head."""
-        return replace(self, network=self._at_size((width, height)))
+    at_size: Callable[[tuple[int, int]], Network] = field(repr=False)  # the same for a resizable source at this size

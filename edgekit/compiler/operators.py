@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from edgekit import graphs
-from edgekit.compiler.importer import is_integer_operator
+from edgekit.compiler.importer.canonical import is_integer_operator
 from edgekit.errors import InputError, option
 from edgekit.layers import variants
 

@@ -19,7 +19,7 @@ from edgekit.progress import Progress, silent
 
 if TYPE_CHECKING:
     from edgekit.bundle import Scaling
-    from edgekit.compiler.preprocessing import Overrides
+    from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
     from edgekit.tasks.task import DecodeFunction
 
 Default = TypeVar("Default")
@@ -97,7 +97,7 @@ class ConvertOptions:
         refuse_camera(self.calib, f"Record some of it, and pass that as {option('calib')}.")
         for path in (self.coco, self.images, self.names, self.recipe, *self.plugin_paths):
             refuse_camera(path, "Name a file.")
-        _ = self.frame_size, self.output_kinds, self.scaling, self.overrides  # parsing raises
+        _ = self.frame_size, self.output_kinds, self.scaling, self.recipe_options  # parsing raises
         self._check_count("batch", 1, MAX_BATCH)
         self._check_count("keep_frames", 0, MAX_KEPT_FRAMES)
         self._check_count("worst_frames", 0, MAX_KEPT_FRAMES)
@@ -152,13 +152,21 @@ class ConvertOptions:
             ) from None
 
     @cached_property
-    def overrides(self) -> "Overrides":
-        """What the user states about the model's preprocessing, classes and head."""
+    def recipe_options(self) -> dict[str, Any]:
+        """The given options that are keys of a recipe file too."""
         from edgekit.arguments import parse_size
-        from edgekit.compiler.preprocessing import Overrides
 
-        mean, std, size = self._numbers("mean"), self._numbers("std"), parse_size("size", self.size, square=True)
-        return Overrides(self.color, mean, std, self.fit, self.names, size, self.recipe, self.decode)
+        values = {name: getattr(self, name) for name in ("color", "fit", "names")}
+        values |= {name: self._numbers(name) for name in ("mean", "std")}
+        values["size"] = parse_size("size", self.size, square=True)
+        return {name: value for name, value in values.items() if value is not None}
+
+    @cached_property
+    def settings(self) -> "RecipeSettings":
+        """What the user states about the model's preprocessing, classes and head. It overrides the model's metadata."""
+        from edgekit.compiler.preprocessing.recipe_settings import given_settings
+
+        return given_settings(self.recipe_options, self.recipe)
 
     @property
     def plugin_paths(self) -> Sequence[StrPath]:

@@ -10,12 +10,15 @@ from dataclasses import asdict, dataclass
 
 from edgekit.bundle import Bundle, Manifest, ModelSpec, publishing, write_bundle
 from edgekit.bundle.report import Report
-from edgekit.compiler import diagnostics, operators, passes
+from edgekit.compiler import operators
 from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.calibration import Calibration
+from edgekit.compiler.importer import read_source
 from edgekit.compiler.int8 import check_quantization
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.passes import class_pruning, frame, order
+from edgekit.compiler.passes.rewriting import Rewriter
 from edgekit.compiler.precisions import set_precision
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
 from edgekit.layers.variants import layer_names
@@ -34,7 +37,7 @@ class Converted:
 class Prepared:
     """An optimised FP32 network, and what is known of its source. It does not keep the source's weights in memory."""
 
-    rewriter: passes.Rewriter
+    rewriter: Rewriter
     calibration: Calibration | None
     source_spec: ModelSpec  # before any rewrite
     source_notes: Sequence[str]  # what was assumed about it
@@ -68,19 +71,19 @@ def prepare(model: StrPath, options: ConvertOptions, jetpack: str = operators.OL
     _check_options(options)
     analyser, progress = ANALYSERS[options.task], options.progress
     progress("Reading the model", 0, 1)
-    source = analyser.read_source(model, options)
+    source = read_source(model, options.settings.size, analyser.rules)
     try:
         prequantized = check_quantization(source.model)
         if options.precision == "int8" and options.calib is None and not prequantized:
-            raise InputError(analyser.calibration_advice())
+            raise InputError(f"INT8 needs {analyser.calibration_data.format(calib=option('calib'))}.")
         if options.plugin_paths and not layer_names(source.model):
             unused = f"nothing would use {option('plugins')}"
             raise InputError(f"No node of the model has a plugin_namespace attribute, so {unused}.")
-        calibration = analyser.load_samples(source, options, progress)
+        calibration = None if options.calib is None else analyser.load_samples(source, options.calib, options, progress)
         analysis = analyser.analyse(source, calibration or (), options, progress)
     except (ModelError, InferenceError) as error:
         raise RefusedModelError(str(error), operators.find_blockers(source.model, jetpack)) from None
-    rewriter = passes.optimise(analysis, source.resizable, calibration or (), options)
+    rewriter = order.optimise(analysis, source.resizable, calibration or (), options)
     spec = analysis.network.spec
     return Prepared(rewriter, calibration, spec, analysis.notes, source.sha256, source.resizable, prequantized)
 
@@ -101,11 +104,11 @@ def _compile(
     builder.add_self_test()
 
     notes = [*(calibration.notes if calibration else ()), *prepared.source_notes, *builder.notes]
-    notes += diagnostics.on_rewrites(rewriter)
+    notes += order.notes_on_dropped(rewriter)
     if options.classes is not None:
-        notes.append(diagnostics.on_classes(network.spec.names))
+        notes.append(class_pruning.note_on_kept(network.spec.names))
     if calibration and not options.frame and "frame" not in ANALYSERS[options.task].unused_options:
-        notes += diagnostics.on_frame_size(network, prepared.resizable, calibration.sizes)
+        notes += frame.suggest_frame(network, prepared.resizable, calibration.sizes)
     blockers = operators.find_blockers(network.model)
     report = builder.report | Report(
         source_recipes=[asdict(recipe) for recipe in prepared.source_spec.recipes],

@@ -10,11 +10,13 @@ from collections.abc import Mapping
 
 from edgekit.bundle import Precision
 from edgekit.bundle.report import Fp16Report, Report
-from edgekit.compiler import int8, passes
+from edgekit.compiler import int8
 from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet, checked_half
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.passes import order
+from edgekit.compiler.passes.rewriting import Rewriter
 from edgekit.compiler.selftest_builder import SelfTestBuilder
 from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress
@@ -25,7 +27,7 @@ _DLA_RANGES = "dla-ranges.json"
 
 
 def set_precision(
-    rewriter: passes.Rewriter,
+    rewriter: Rewriter,
     samples: Samples,
     prequantized: bool,
     plugins: Mapping[str, bytes],
@@ -34,7 +36,7 @@ def set_precision(
     """Make and check each variant of an optimised network. Raises VerificationError if the wanted one fails."""
     network, progress = rewriter.network, options.progress
     precision = "int8" if prequantized else options.precision
-    frames = passes.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED
+    frames = order.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED
     validation = ValidationSet.gather(network, samples, frames)
     quantized = int8.quantize(network, samples, options) if precision == "int8" else None
     self_test = SelfTestBuilder.for_network(network, validation.real, samples[: options.keep_frames], progress)
@@ -48,11 +50,11 @@ def set_precision(
         _add_int8(builder, quantized, validation, progress)
     if prequantized:
         return builder
-    on_gpu = passes.for_gpu(rewriter)
+    on_gpu = order.for_gpu(rewriter)
     if precision != "fp32" and (half := _add_half(builder, "fp16", on_gpu, validation, progress)):
         builder.report["fp16"] = half
     # The CPU's variant is made after the FP16 one, which needs the most memory. In INT8 the CPU runs the Q/DQ graph.
-    on_cpu = None if quantized else passes.for_cpu(rewriter)
+    on_cpu = None if quantized else order.for_cpu(rewriter)
     builder.add("fp32", "fp32", on_gpu, cpu=on_cpu is on_gpu)
     if on_cpu and on_cpu is not on_gpu:
         builder.add("cpu", "fp32", on_cpu, gpu=False, cpu=True)

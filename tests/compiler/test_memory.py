@@ -12,7 +12,7 @@ from edgekit.backends.onnx_runtime import Session
 from edgekit.compiler.calibration import frame_loading, load_calibration
 from edgekit.compiler.calibration.lazy import joined, mapped
 from edgekit.compiler.fp16.mixed_precision import measure_peaks
-from edgekit.compiler.spool import SpooledFiles
+from edgekit.compiler.memory import SpooledFiles
 from edgekit.errors import InputError
 from edgekit.progress import silent
 from tests.compiler.int8.graphs import SIDE, network

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgekit.compiler.calibration import Calibration, load_calibration
-from edgekit.compiler.importer import ImportRules, SourceModel, read_source
+from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.errors import InputError, option
@@ -27,7 +27,7 @@ class Analyser:
     rules: ImportRules
     unused_options: tuple[str, ...]  # those of `ConvertOptions` that mean nothing for the task
     int8_on_dla: bool = False
-    load: Callable[[SourceModel, StrPath, ConvertOptions, Progress], Calibration] = load_frames
+    load_samples: Callable[[SourceModel, StrPath, ConvertOptions, Progress], Calibration] = load_frames
     calibration_data: str = "frames like those that the camera will see. Pass {calib} a folder or a video"
 
     def refuse_unused(self, options: ConvertOptions) -> None:
@@ -36,15 +36,3 @@ class Analyser:
         if given := [option(name) for name in options.given if name in unused]:
             task = option("task", options.task)
             raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")
-
-    def read_source(self, model: StrPath, options: ConvertOptions) -> SourceModel:
-        """Read an ONNX file or a model on the hub."""
-        return read_source(model, options.overrides.settings().size, self.rules)
-
-    def load_samples(self, source: SourceModel, options: ConvertOptions, progress: Progress) -> Calibration | None:
-        """Read the user's calibration data, if there is any."""
-        return None if options.calib is None else self.load(source, options.calib, options, progress)
-
-    def calibration_advice(self) -> str:
-        """Return the message for an INT8 conversion that was given no calibration data."""
-        return f"INT8 needs {self.calibration_data.format(calib=option('calib'))}."

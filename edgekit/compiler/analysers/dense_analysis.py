@@ -1,4 +1,4 @@
-"""What segmenters and enhancers share: a recipe that is stated or assumed, and outputs that cover the input."""
+"""Analysing segmenters and enhancers. Their recipe is stated or assumed, and their outputs cover the input."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgekit.bundle import DenseOutput, Map, ModelSpec, Origin, Recipe
+from edgekit.bundle import DenseOutput, ImageOutput, Map, ModelSpec, Origin, Recipe
+from edgekit.compiler.analysers.analyser import BOX_OPTIONS, Analyser
 from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads.decode_trace import DecodeTrace, cut_at, probe
 from edgekit.compiler.importer import ImportRules, SourceModel
@@ -17,12 +18,14 @@ from edgekit.compiler.preprocessing.recipe_defaults import build_recipes, class_
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, merge_settings
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.errors import InputError, ModelError, option
+from edgekit.progress import Progress
 from edgekit.tasks.detection.decode import Floats
 
-DENSE_RULES = ImportRules(cuts_nms_plugin=False, checkpoints=())
-
+_RULES = ImportRules(cuts_nms_plugin=False, checkpoints=())
 _FRAMES_PROBED = 3
 _COARSEST_STRIDE = 32
+_NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
+_PLAUSIBLE_PIXELS, _LEAST_CONTRAST = (-128, 384), 2
 
 
 class MapKinds(NamedTuple):
@@ -39,9 +42,62 @@ class MapKinds(NamedTuple):
     describe_assumed: Callable[[Map], str]  # the note for an output whose kind the user did not give
 
 
-def analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds) -> Analysis:
+def analyse_segmenter(source: SourceModel, samples: Samples, options: ConvertOptions, progress: Progress) -> Analysis:
+    """Describe each wanted output. Unless the user says otherwise, one channel is a mask and more are classes."""
+    kinds = MapKinds(DenseOutput, "classes|mask|values", "classes, mask or values", _with_kind, _describe_assumed_kind)
+    return _analyse_maps(source, samples, options, kinds)
+
+
+def _with_kind(one: Map, kind: str, values: Floats, recipe: Recipe) -> Map:
+    if kind == "values":
+        return one
+    is_mask = kind == "mask" or (not kind and one.channels == 1)
+    probabilities = values.min() >= 0 and values.max() <= 1.0001
+    return replace(one, kind="mask" if is_mask else "classes", logits=not probabilities)
+
+
+def _describe_assumed_kind(one: Map) -> str:
+    what = "a mask" if one.kind == "mask" else "classes that exclude each other"
+    how = option("outputs", "NAME=classes")
+    return f"{one.output!r} is assumed to hold {what}; {how}, mask or values says what it holds."
+
+
+def analyse_enhancer(source: SourceModel, samples: Samples, options: ConvertOptions, progress: Progress) -> Analysis:
+    """Describe the output image. It is in the input's units, unless the user gives its values for black and white."""
+    if len(options.output_kinds or ()) > 1:
+        raise InputError(f"An enhancer gives one image. Name just that output in {option('outputs')}.")
+    pattern = f"image(:{_NUMBER}:{_NUMBER})?"
+    kinds = MapKinds(ImageOutput, pattern, "image or image:BLACK:WHITE", _as_image, _describe_assumed_units)
+    return _analyse_maps(source, samples, options, kinds)
+
+
+def _as_image(one: Map, kind: str, values: Floats, recipe: Recipe) -> Map:
+    levels = [float(level) for level in kind.split(":")[1:]]
+    if levels and levels[0] >= levels[1]:
+        raise ValueError("an image's black must be below its white")
+    gain, bias = (recipe.std * 3)[: one.channels], (recipe.mean * 3)[: one.channels]
+    if levels:
+        step = 255 / (levels[1] - levels[0])
+        gain, bias = (step,) * one.channels, (-levels[0] * step,) * one.channels
+    enlargement = max(1, one.width // recipe.width)
+    one = replace(one, kind="image", gain=gain, bias=bias, rgb=recipe.color != "bgr", enlargement=enlargement)
+    darkest, brightest = np.percentile(values * np.reshape(gain, (-1, 1, 1)) + np.reshape(bias, (-1, 1, 1)), (2, 98))
+    if not levels and not _PLAUSIBLE_PIXELS[0] < darkest < brightest - _LEAST_CONTRAST < _PLAUSIBLE_PIXELS[1]:
+        raise ValueError(
+            f"read in the input's units, {one.output!r} gives pixels from {darkest:.0f} to {brightest:.0f}, so it needs"
+            f" its own, as in {option('outputs', f'{one.output}=image:0:1')}"
+        )
+    return one
+
+
+def _describe_assumed_units(one: Map) -> str:
+    how = option("outputs", "NAME=image:BLACK:WHITE")
+    return f"{one.output!r} is assumed to be in the input's units; {how} sets others."
+
+
+def _analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds) -> Analysis:
     """Cut the graph at the outputs that the user wants, and describe each as a map of an allowed kind."""
-    given, (read, notes) = options.overrides.settings(), read_metadata(source)
+    given, (read, notes) = options.settings, read_metadata(source)
     size, size_origin = input_size(source, given.size, read.size)
     stated, stated_origins = merge_settings([("given", given), ("read", read)])
     recipes = build_recipes(source.inputs, stated.over(RecipeSettings(fit="stretch")), size)
@@ -123,3 +179,7 @@ def _describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iter
         assumed.append(option("size", f"{recipe.width}x{recipe.height}"))
     if assumed:
         yield f"Assumed, and not measured: {' '.join(assumed)}. Pass those that the model was trained with."
+
+
+SEGMENTER = Analyser(analyse_segmenter, _RULES, BOX_OPTIONS)
+ENHANCER = Analyser(analyse_enhancer, _RULES, BOX_OPTIONS)

@@ -28,7 +28,7 @@ _STAGE = "Recognising the head"
 def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, progress: Progress) -> Analysis:
     """Cut the graph at its raw head outputs. What neither the user nor the file states is measured on `samples`."""
     progress(_STAGE, 0, 1)
-    decode, given = options.overrides.decode, options.overrides.settings()
+    decode, given = options.decode, options.settings
     read, notes = read_metadata(source)
     size, size_origin = input_size(source, given.size, read.size)
     if size_origin == "assumed":

@@ -169,6 +169,6 @@ ANALYSER = Analyser(
     analyse,
     ImportRules(takes_images=False, cuts_nms_plugin=False, checkpoints=(CLASSIFIER, BACKBONE)),
     (*BOX_OPTIONS, "outputs", *IMAGE_OPTIONS),
-    load=load_samples,
+    load_samples=load_samples,
     calibration_data="inputs like those that the model will see. Pass {calib} an .npz file of them",
 )

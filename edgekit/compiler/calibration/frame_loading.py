@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from edgekit.backends.executor import Sample
 from edgekit.bundle import Scaling
 from edgekit.compiler.calibration.lazy import MAX_SAMPLES, Calibration, CalibrationStats
-from edgekit.compiler.memory import reclaim
-from edgekit.compiler.spool import Spool
+from edgekit.compiler.memory import Spool, reclaim
 from edgekit.errors import InputError, option
 from edgekit.media.depth import FlattenedError
 from edgekit.media.images import find_images, read_image
@@ -84,8 +83,7 @@ def _from_folder(folder: Path, input_names: Sequence[str], progress: Progress, s
             thumbnails[index], sizes[index] = _thumbnail(images), _size(images[0])
     picked = _pick(folder, thumbnails, stats)
     readers = [partial(_read_sample, files[index], scaling) for index in picked]
-    names = [str(files[index][0].relative_to(folder)) for index in picked]
-    return Calibration(readers, stats, _notes(stats), names, [sizes[index] for index in picked])
+    return Calibration(readers, stats, _notes(stats), [sizes[index] for index in picked])
 
 
 def _size(image: NDArray[Any]) -> Size:
@@ -124,8 +122,7 @@ def _from_video(path: Path, progress: Progress, scaling: Scaling | None) -> Cali
         for index, (read, size) in zip(tracked(sorted(picked), "Picking frames", progress), stored, strict=True):
             readers[index] = partial(_read_frame, read)
             sizes.append(size)
-    names = [f"{path.name}, frame {index}" for index in picked]
-    return Calibration([readers[index] for index in picked], stats, _notes(stats), names, sizes)
+    return Calibration([readers[index] for index in picked], stats, _notes(stats), sizes)
 
 
 def _video_thumbnails(

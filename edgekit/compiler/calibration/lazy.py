@@ -84,10 +84,8 @@ class Calibration(LazySamples):
         readers: Iterable[Callable[[], Sample]],
         stats: CalibrationStats,
         notes: list[str],
-        names: Sequence[str] = (),
         sizes: Iterable[tuple[int, int]] = (),
     ) -> None:
         super().__init__(readers)
         self.stats, self.notes = stats, notes
-        self.names = names  # where each frame came from; tensors have none
         self.sizes = set(sizes)  # the widths and heights of the first input's frames; tensors have none

@@ -1,7 +1,7 @@
 """Mixed precision: measuring each tensor's range, choosing the nodes that stay in FP32, and retyping the others."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -169,16 +169,9 @@ def _makes_indices(node: ir.Node) -> bool:
     return to_integer or node.op_type in ("Floor", "Ceil", "Round")
 
 
-def _arithmetic_behind(values: Iterable[ir.Value | None]) -> Iterator[ir.Node]:
-    """Yield the nodes between these values and the last learned layers."""
-    waiting, seen = list(values), set()
-    while waiting:
-        value = waiting.pop()
-        node = value.producer() if value is not None and value.dtype == FLOAT else None
-        if node is not None and node not in seen and node.op_type not in _LAYERS:
-            seen.add(node)
-            waiting += node.inputs
-            yield node
+def _arithmetic_behind(values: Iterable[ir.Value | None]) -> list[ir.Node]:
+    """List the nodes between these values and the last learned layers."""
+    return graphs.upstream(values, lambda value: value.dtype == FLOAT and graphs.producer(value).op_type not in _LAYERS)
 
 
 def retype(source: ir.Model, kept: Container[str]) -> ir.Model:

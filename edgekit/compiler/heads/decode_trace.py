@@ -47,7 +47,7 @@ class DecodeTrace:
         self.outputs = _names(graph.outputs)
         self.varying = graphs.downstream(graph, feed)  # the tensors whose values depend on the pixels
         self._named = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-        body = _upstream([node.outputs[0] for node in graph if self._is_learned(node)], set(graph))
+        body = set(graphs.upstream([node.outputs[0] for node in graph if self._is_learned(node)], lambda _: True))
         self.nodes = [node for node in graph if node not in body]
         inner = [value for node in self.nodes for value in (*graphs.inputs_of(node), *node.outputs) if value.producer()]
         ran = network.extract([*self.outputs, *_names(inner)]).run_feed(feed)
@@ -110,7 +110,8 @@ class DecodeTrace:
         return part
 
     def _nodes_between(self, cut: Collection[str], outputs: Sequence[str]) -> set[ir.Node]:
-        return _upstream([self._named[name] for name in outputs], set(self.nodes), cut)
+        nodes, ends = set(self.nodes), (self._named[name] for name in outputs)
+        return set(graphs.upstream(ends, lambda value: value.producer() in nodes and value.name not in cut))
 
     def _is_learned(self, node: ir.Node) -> bool:
         if not self.varying.intersection(_names(node.outputs)):
@@ -258,17 +259,6 @@ def _read_by(nodes: Iterable[ir.Node]) -> list[str]:
 
 def _with_nested(nodes: Iterable[ir.Node]) -> Iterable[ir.Node]:
     return ir.traversal.RecursiveGraphIterator(ir.GraphView((), (), nodes=nodes))
-
-
-def _upstream(values: list[ir.Value], among: set[ir.Node], cut: Collection[str] = ()) -> set[ir.Node]:
-    """Return those of the nodes that are needed to compute `values` when the tensors of `cut` are known."""
-    found: set[ir.Node] = set()
-    while values:
-        value = values.pop()
-        if (node := value.producer()) and node in among and node not in found and value.name not in cut:
-            found.add(node)
-            values += graphs.inputs_of(node)
-    return found
 
 
 def _skip_back(value: ir.Value, op_types: Collection[str]) -> ir.Value:

@@ -34,6 +34,12 @@ def advice() -> str:
     return f"Convert without {option('classes')}, and pass classes= to the Detector."
 
 
+def note_on_kept(names: Sequence[str]) -> str:
+    """Return the note for a model whose classes were pruned to these."""
+    ids = ", ".join(f"{index} {name}" for index, name in enumerate(names))
+    return f"The class ids are now {ids}. An object of a removed class may be reported as a similar one that stays."
+
+
 def keep_classes(network: Network, ids: Sequence[int]) -> Network:
     """Prune every other class. The classes that stay are numbered from 0."""
     head = network.spec.head

@@ -1,7 +1,8 @@
 """Fitting the input to the camera's frames, so that the network spends nothing on padding, and checking the result."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,7 @@ def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int
     old, size = network.spec.recipes[0], fitted_size(network, frame)
     if size == (old.width, old.height):
         return network
-    resized = analysis.resized(*size).network
+    resized = analysis.at_size(size)
     return replace(resized, spec=replace(resized.spec, frame=frame))
 
 
@@ -88,6 +89,25 @@ def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple
             f" {option('calib')}"
         )
     both.require()
+
+
+def suggest_frame(network: Network, resizable: bool, sizes: Collection[tuple[int, int]]) -> Iterator[str]:
+    """Suggest fitting the input, if all frames have one size. It is no default, as other shapes would lose detail."""
+    if len(sizes) != 1:
+        return
+    [(width, height)] = sizes
+    recipe = network.spec.recipes[0]
+    with suppress(ModelError):
+        size = fitted_size(network, (width, height))
+        saved = 1 - size[0] * size[1] / (recipe.width * recipe.height)
+        if saved:
+            if not resizable:
+                fit_frame(network, (width, height))
+            yield (
+                f"All calibration frames are {width}x{height}. If the camera's are too,"
+                f" {option('frame', f'{width}x{height}')} makes the input {size[0]}x{size[1]}, which saves"
+                f" {saved:.0%} of the network's work."
+            )
 
 
 def _largest_stride(spec: ModelSpec) -> int:

@@ -1,5 +1,6 @@
 """Which passes run, and in what order."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -79,6 +80,19 @@ def for_cpu(rewriter: Rewriter) -> Network:
     variant.apply("convolve before upsampling (CPU)", convolutions.convolve_before_upsampling)
     variant.apply("compute boxes lazily (CPU)", lazy_boxes.compute_boxes_lazily, check_lazy)
     return variant.network
+
+
+def notes_on_dropped(rewriter: Rewriter) -> Iterator[str]:
+    """Yield a note for each rewrite that was dropped."""
+    spec = rewriter.network.spec
+    for name, cause in rewriter.dropped.items():
+        if name == FRAME:
+            size = f"{spec.recipes[0].width}x{spec.recipes[0].height}"
+            yield f"The input stays {size} in spite of {option('frame')}: {cause}."
+        elif name == BATCH:
+            yield f"The batch stays {spec.batch}: {cause}. Export with a free batch axis to change it."
+        else:
+            yield f'The rewrite "{name}" was left out, and the graph kept as it was: {cause}.'
 
 
 def _start(network: Network, samples: Samples) -> Rewriter:

@@ -10,9 +10,8 @@ import onnx
 
 from edgekit import graphs
 from edgekit.bundle.writer import removed_afterwards
-from edgekit.compiler.memory import reclaim
+from edgekit.compiler.memory import reclaim, storing
 from edgekit.compiler.network import Network
-from edgekit.compiler.spool import storing
 from edgekit.device.children import describe_failure, run_python
 from edgekit.errors import ModelError
 from edgekit.layers import variants

@@ -1,5 +1,1 @@
 """Finding how a model is fed and what its classes are called. Each value is given, read, measured or assumed."""
-
-from edgekit.compiler.preprocessing.recipe_settings import Overrides
-
-__all__ = ["Overrides"]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from edgekit import graphs
 from edgekit.bundle import Head, Origin, Recipe
 from edgekit.bundle.recipe import Color
-from edgekit.compiler.importer import ImageInput, SourceModel
 from edgekit.compiler.importer.onnx_file import RECIPE_KEY, USUAL_SIZE_KEY
+from edgekit.compiler.importer.source_model import ImageInput, SourceModel
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size
 from edgekit.errors import InputError, ModelError, option
 from edgekit.media.coco_names import coco_names

@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -17,7 +16,7 @@ from edgekit.bundle.recipe import Color, Fit
 from edgekit.errors import InputError, option
 from edgekit.media.files import read_text
 from edgekit.media.names import names_in, read_names
-from edgekit.tasks.task import DEFAULT_IOU, DecodeFunction
+from edgekit.tasks.task import DEFAULT_IOU
 
 MAX_SIDE = 8192
 
@@ -151,29 +150,15 @@ def merge_settings(layers: Iterable[tuple[Origin, RecipeSettings]]) -> tuple[Rec
     return settings, origins
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """The user's options. Each takes precedence over the recipe file, and that over the model's metadata."""
-
-    color: str | None = None
-    mean: Sequence[float] | float | None = None  # in pixels from 0 to 255, or as fractions of 255
-    std: Sequence[float] | float | None = None
-    fit: str | None = None
-    names: Sequence[str] | str | os.PathLike[str] | None = None  # the names, or a file of them
-    size: Size | None = None
-    recipe: str | os.PathLike[str] | None = None  # a TOML file
-    decode: DecodeFunction | None = None
-
-    def settings(self) -> RecipeSettings:
-        """Check the options, and return them over the recipe file's values."""
-        options = {name: getattr(self, name) for name in ("color", "mean", "std", "fit", "names", "size")}
-        try:
-            settings = _checked({name: value for name, value in options.items() if value is not None}, Path())
-        except InputError:  # it is about the file of names, and has its own fix
-            raise
-        except (ValueError, TypeError) as error:
-            raise InputError(f"An option is not usable: {error}. Correct it, or leave it out.") from None
-        return settings.over(read_recipe(Path(self.recipe))) if self.recipe else settings
+def given_settings(options: Mapping[str, Any], recipe: str | os.PathLike[str] | None) -> RecipeSettings:
+    """Check the user's options, and return them over the values of their TOML recipe file."""
+    try:
+        settings = _checked(dict(options), Path())
+    except InputError:  # it is about the file of names, and has its own fix
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"An option is not usable: {error}. Correct it, or leave it out.") from None
+    return settings.over(read_recipe(Path(recipe))) if recipe else settings
 
 
 def read_recipe(path: Path) -> RecipeSettings:

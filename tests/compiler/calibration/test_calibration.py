@@ -82,7 +82,7 @@ def test_rare_views_are_picked_from_a_monotonous_folder(tmp_path, monkeypatch):
     drifting = [np.roll(usual, step, axis=1) for step in range(20)]
     rare = [255 - image if index % 2 else image // (2 + index) for index, image in enumerate(rare)]
     calibration = load_calibration(write(tmp_path, [*drifting, *rare]), ["x"])
-    assert {f"{index}.png" for index in range(20, 24)} < set(calibration.names)
+    assert {image.tobytes() for image in rare} < {image.tobytes() for (image,) in calibration}
     assert len(calibration) == 6
 
 

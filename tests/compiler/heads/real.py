@@ -4,12 +4,13 @@ import onnx
 from onnx import numpy_helper
 
 from edgekit.compiler.analysers import ANALYSERS
+from edgekit.compiler.importer import read_source
 from edgekit.compiler.options import ConvertOptions
 
 
 def analysed(path, samples=(), **given):
     analyser, options = ANALYSERS["detect"], ConvertOptions(**given)
-    return analyser.analyse(analyser.read_source(path, options), samples, options, options.progress)
+    return analyser.analyse(read_source(path, options.settings.size), samples, options, options.progress)
 
 
 def anonymous(path):

@@ -135,8 +135,8 @@ def test_a_free_size_is_given_read_or_assumed(toy, tmp_path):
     assumed = recognised(exported(toy, free=[2, 3]), tmp_path, color="bgr")
     assert size_of(assumed) == (640, 640, "assumed")
     assert "640x640 is assumed" in assumed.notes[0]
-    assert size_of(resized := assumed.resized(256, 96))[:2] == (256, 96)
-    assert resized.network.spec.recipes[0].color == "bgr"
+    resized = assumed.at_size((256, 96)).spec.recipes[0]
+    assert (resized.width, resized.height, resized.color) == (256, 96, "bgr")
 
 
 def test_a_size_that_contradicts_the_graph_is_refused_quoting_both(toy, tmp_path):

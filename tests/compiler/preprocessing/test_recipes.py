@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edgekit.compiler.preprocessing import Overrides
+from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.synthetic import generated_frame
 from edgekit.errors import EdgekitError, InputError, ModelError
 from edgekit.tasks.task import CallOptions
@@ -50,7 +50,7 @@ def test_an_option_beats_the_file_which_beats_the_metadata(plain, tmp_path):
     ],
 )
 def test_normalisation_is_in_pixels_or_in_fractions(mean, std, expected):
-    settings = Overrides(mean=mean, std=std).settings()
+    settings = ConvertOptions(mean=mean, std=std).settings
     np.testing.assert_allclose(np.broadcast_to([settings.mean, settings.std], (2, 3)), expected)
 
 
