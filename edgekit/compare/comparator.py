@@ -127,7 +127,7 @@ class Comparator(ABC, Generic[Decoded, Digest]):
         return []
 
     def expected_objects(self, runs: Sequence[Decoded]) -> Objects:
-        """Return the objects that a self-test can expect in a frame, given the results of several right engines."""
+        """Return the objects that a self-test can expect in a frame, given the results of several correct runs."""
         return NO_OBJECTS
 
     def count_found(self, objects: Objects, result: Decoded) -> int:

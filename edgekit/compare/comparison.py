@@ -40,7 +40,7 @@ FP16 = Tolerance(0.1, 0.95, budget=Budget())
 """For a float network in FP16."""
 
 INT8_IN_FP16 = Tolerance(0.4, 0.85)
-"""For a Q/DQ network whose float parts are in FP16. Rounding moves values across INT8 steps, so right runs differ."""
+"""For a Q/DQ network whose float parts are in FP16. Rounding moves values across INT8 steps, so correct runs vary."""
 
 RESIZED = Tolerance(np.inf, 0.75, score_gap=1.0, min_score=0.4)
 """For the detections of a network with less padding around the frame, which moves their scores."""

@@ -34,7 +34,7 @@ class Expected:
 
     summary: Summary
     limits: Distances
-    xyxy: Floats  # the objects that a right engine finds
+    xyxy: Floats  # the objects that a correct engine finds
     class_id: NDArray[np.int64]
     faulty: dict[str, Summary] = field(default_factory=dict)  # what it gives with each of some known faults
 
@@ -86,7 +86,7 @@ class SampleRun(NamedTuple):
 
 
 def output_limit(rounding_error: float, margin: float = 2) -> float:
-    """Return how far an output may be off, if right engines are known to differ by this share of its spread."""
+    """Return how far an output may be off, if correct engines are known to differ by this share of its spread."""
     return min(margin * rounding_error + ERROR_FLOOR, max(_BETTER_THAN_A_CONSTANT, 1.5 * rounding_error))
 
 
@@ -105,7 +105,7 @@ def verdict_on(runs: Sequence[SampleRun], spreads: dict[str, float], comparator:
 
 
 def squared_distance(runs: Sequence[SampleRun], spreads: dict[str, float], fault: str | None = None) -> float:
-    """Return the mean squared distance, in units of the limits, from what this fault gives or else from what is right.
+    """Return the mean squared distance, in units of the limits, from this fault's outputs or the expected ones.
 
     Only the samples on which faults were simulated count.
     """

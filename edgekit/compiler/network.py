@@ -117,4 +117,4 @@ class Analysis:
 
     network: Network
     notes: tuple[str, ...]  # for the user: what was assumed or left out
-    at_size: Callable[[tuple[int, int]], Network] = field(repr=False)  # the same for a resizable source at this size
+    at_size: Callable[[tuple[int, int]], Network] = field(repr=False)  # analyses a resizable source at another size

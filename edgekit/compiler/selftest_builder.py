@@ -1,7 +1,7 @@
 """Making a bundle's self-test: its samples, and each graph variant's expected results and limits.
 
-Variants with one kind of arithmetic, float or INT8, are all right answers to each other, and so is a coarsely rounded
-copy. The largest distance among those sets the limits. Known faults are then simulated, and their results stored.
+Variants with the same arithmetic, float or INT8, differ only by rounding, and so does a coarsely rounded copy. The
+largest distance among those sets the limits. Known faults are then simulated, and their results stored.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,14 @@ from edgekit.compare.selftest import (
     squared_distance,
 )
 from edgekit.compiler.network import Network, Samples
-from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, search_frames, toned_like, with_images
+from edgekit.compiler.synthetic import (
+    generated_for,
+    images_of,
+    match_colours,
+    saturated_frame,
+    search_frames,
+    with_images,
+)
 from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress, silent
 from edgekit.tasks.registry import task_for
@@ -43,9 +50,9 @@ _MANTISSA_BITS: dict[Arithmetic, tuple[int, ...]] = {"float": (8,), "int8": (8, 
 _FLOAT32_BITS = 23
 _ROUNDED_INPUTS = {"Conv": 2, "ConvTranspose": 2, "Einsum": 2, "Gemm": 2, "MatMul": 2, "QuantizeLinear": 1}
 
-# A fault is recognisable if right runs' squared distance from it is this many times their distance from each other.
+# A fault is recognisable if correct runs' squared distance from it is this many times that from each other.
 _DISTINCT = 1.5
-_PATTERNS = 2  # the first samples, on which the faults are simulated
+_PATTERNS = 2  # the first samples are test patterns, on which the faults are simulated
 _SEARCH_STARTS = 12
 _CLASS_FLOOR = 0.02
 
@@ -73,7 +80,7 @@ class _ArithmeticRuns:
     """The runs of all networks with one kind of arithmetic."""
 
     variants: dict[str, _Run] = field(default_factory=dict)  # by file
-    others: list[_Run] = field(default_factory=list)  # right too, and not in the bundle
+    others: list[_Run] = field(default_factory=list)  # correct runs that are not in the bundle
     faulty: dict[str, _Run] = field(default_factory=dict)  # the first variant's, on the patterns
 
 
@@ -188,19 +195,19 @@ def _generate_samples(network: Network, real: Samples, progress: Progress) -> li
     if not spec.recipes:
         return generated_for(spec)
 
-    def half_toned(samples: list[Sample]) -> list[Sample]:
-        """Tone every second sample like the real frames, whose range INT8 is calibrated for."""
+    def match_every_second(samples: list[Sample]) -> list[Sample]:
+        """Give every second sample the real frames' colour and contrast, whose range INT8 is calibrated for."""
         if real:
-            samples[1::2] = toned_like(spec, samples[1::2], real)
+            samples[1::2] = match_colours(spec, samples[1::2], real)
         return samples
 
     width, height = spec.recipes[0].width, spec.recipes[0].height
-    patterns = half_toned(generated_for(spec, [(width, height)] * _PATTERNS, saturated_frame))
+    patterns = match_every_second(generated_for(spec, [(width, height)] * _PATTERNS, saturated_frame))
     if not network.task.comparator.finds_objects:
         return patterns
     # Wide and tall, and smaller than the input, so that resizing and both kinds of padding are tested.
     wide, tall = (round(0.8 * width), round(0.6 * height)), (round(0.6 * width), round(0.8 * height))
-    starts = half_toned(generated_for(spec, [wide, wide, tall, tall] * (_SEARCH_STARTS // 4)))
+    starts = match_every_second(generated_for(spec, [wide, wide, tall, tall] * (_SEARCH_STARTS // 4)))
     return [*patterns, *search_frames(network, starts, progress)]
 
 
@@ -241,7 +248,7 @@ def _margin(values: int) -> float:
 
 
 def _with_coarse_rounding(network: Network, mantissa_bits: int) -> Network:
-    """Return a copy that rounds more coarsely than any right engine, and so shows how far one can stray.
+    """Return a copy that rounds more coarsely than any correct engine, and so shows how far one can stray.
 
     It rounds the float operands of convolutions and matrix products, and activations that are about to be quantized.
     """

@@ -62,7 +62,7 @@ def generated_samples(inputs: int = 1, count: int = 2) -> list[Sample]:
 
 
 def generated_tensors(inputs: Sequence[TensorInput]) -> list[Sample]:
-    """Return two samples within each input's usual range. A tensor with the shape of a picture gets one."""
+    """Return two samples within each input's usual range. A tensor with the shape of an image holds one."""
     random = np.random.default_rng(0)
 
     def tensor(one: TensorInput, case: int) -> NDArray[Any]:
@@ -77,15 +77,15 @@ def generated_tensors(inputs: Sequence[TensorInput]) -> list[Sample]:
     return [[tensor(one, case) for one in inputs] for case in range(2)]
 
 
-def toned_like(spec: ModelSpec, generated: Samples, real: Samples) -> list[Sample]:
+def match_colours(spec: ModelSpec, generated: Samples, real: Samples) -> list[Sample]:
     """Give generated samples' images the real ones' average colour and contrast, and nothing else of them."""
-    tones = np.mean([[np.hstack(cv2.meanStdDev(frame)).T for frame in images_of(spec, one)] for one in real], axis=0)
+    stats = np.mean([[np.hstack(cv2.meanStdDev(frame)).T for frame in images_of(spec, one)] for one in real], axis=0)
 
-    def toned(frame: NDArray[Any], tone: NDArray[Any]) -> NDArray[Any]:
-        mean, std = tone
+    def matched(frame: NDArray[Any], mean_and_std: NDArray[Any]) -> NDArray[Any]:
+        mean, std = mean_and_std
         return np.clip((frame - frame.mean((0, 1))) / (frame.std((0, 1)) + 1e-6) * std + mean, 0, 255).astype(np.uint8)
 
-    return [with_images(spec, one, map(toned, images_of(spec, one), tones)) for one in generated]
+    return [with_images(spec, one, map(matched, images_of(spec, one), stats)) for one in generated]
 
 
 class _ScoredSample(NamedTuple):

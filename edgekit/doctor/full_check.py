@@ -58,7 +58,7 @@ def _check_sample(folder: Path, frames: Path, precision: str) -> tuple[bool, str
 
 
 def _check_plugin(folder: Path, layer: str) -> tuple[bool, str]:
-    """Build one layer's engine. The variant with the plugin is kept only if it is right and the plugin is used."""
+    """Build one layer's engine. The variant with the plugin is kept only if it passes and the plugin is used."""
     bundle = plugin_bundle(layer, folder / layer)
     lines, (loaded, _) = build_engine(bundle), verify(bundle)
     return bool(loaded.graph.plugins), " ".join([*loaded.fallback, *lines])

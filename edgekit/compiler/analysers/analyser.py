@@ -32,7 +32,9 @@ class Analyser:
 
     def refuse_unused(self, options: ConvertOptions) -> None:
         """Raise InputError if the user gave options that mean nothing for the task."""
-        unused = [*self.unused_options, *["dla"] * (options.precision == "int8" and not self.int8_on_dla)]
-        if given := [option(name) for name in options.given if name in unused]:
+        given = [option(name) for name in options.given if name in self.unused_options]
+        if options.dla is not None and options.precision == "int8" and not self.int8_on_dla:
+            given.append(f"{option('dla')} in INT8")
+        if given:
             task = option("task", options.task)
             raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")

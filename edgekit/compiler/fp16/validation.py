@@ -63,7 +63,7 @@ class ValidationSet:
 
 
 @dataclass(frozen=True)
-class Half:
+class Fp16Variant:
     """An FP16-typed network that has passed its check."""
 
     network: Network
@@ -71,16 +71,16 @@ class Half:
     report: Fp16Report
 
 
-def checked_half(source: Network, validation: ValidationSet, progress: Progress) -> Half:
+def checked_half(source: Network, validation: ValidationSet, progress: Progress) -> Fp16Variant:
     """Convert a network to FP16 and compare it with its source. Raises VerificationError if it differs too much.
 
-    Measured ranges alone decide what stays in FP32 if they come from frames with objects and the result passes.
-    Otherwise every layer that is often at risk stays too.
+    If the frames show objects, the first attempt keeps in FP32 only what their measured ranges require. Otherwise, or
+    if that attempt fails, every norm, softmax and large reduction is kept too.
     """
     quantized = any(graphs.is_op(node, "DequantizeLinear") for node in source.model.graph)
     tolerance = INT8_IN_FP16 if quantized else FP16
     if quantized and validation.detections:
-        # Far below the threshold, two right INT8 runs of YOLO26 differ by half the spread, so detections decide.
+        # Far below the threshold, two correct INT8 runs of YOLO26 differ by half the spread, so detections decide.
         tolerance = replace(tolerance, max_error=1.0)
     samples = joined(validation.real, validation.generated)
     reference = Results.of(source, samples)
@@ -96,7 +96,7 @@ def checked_half(source: Network, validation: ValidationSet, progress: Progress)
         report = Fp16Report(error=comparison.loss, agreement=comparison.agreement, kept_in_fp32=kept)
         if comparison.metrics:
             report["rows"] = list(comparison.metrics)
-        return Half(network, rounded, report)
+        return Fp16Variant(network, rounded, report)
     raise cause
 
 
@@ -109,7 +109,7 @@ def _compare(
     ours, theirs = (list(side.observations[: len(real)]) for side in (reference, candidate))
     results = comparator.compare_results(ours, theirs, tolerance)
     if quantized and results.failures:
-        # On a few frames two right INT8 runs can miss the limit by chance, so their mirror images are added.
+        # On a few frames two correct INT8 runs can miss the limit by chance, so their mirror images are added.
         mirrored = mapped(lambda one: with_images(spec, one, (cv2.flip(at, 1) for at in images_of(spec, one))), real)
         ours += Results.of(reference.network, mirrored).observations
         theirs += Results.of(candidate.network, mirrored).observations

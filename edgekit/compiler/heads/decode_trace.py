@@ -122,7 +122,7 @@ class DecodeTrace:
         return node.op_type in _LEARNED and bool(weights) and not _only_decodes(_stored_array(weights[0]))
 
     def _without_biases(self) -> list[ir.Node]:
-        """List the nodes but for each bias, scale or norm that follows a learned layer, and so is part of it."""
+        """List the nodes without each bias, scale or norm that follows a learned layer, and so is part of it."""
         readers = Counter([*self.outputs, *_read_by(self.nodes)])
         kept: dict[ir.Node, None] = {}
         for node in self.nodes:
@@ -184,7 +184,7 @@ def _batches_work(network: Network, trace: DecodeTrace) -> bool:
 
 
 def _refuse_padded_input(network: Network, feed: Tensors) -> None:
-    """Refuse padding above or left of the picture. It may shift every box, which mirroring does not always show."""
+    """Refuse padding above or left of the image. It may shift every box, which mirroring does not always show."""
     pixels = set(network.model.graph.inputs)
     amounts: list[ir.Value] = []
     for node in network.model.graph:
@@ -197,7 +197,7 @@ def _refuse_padded_input(network: Network, feed: Tensors) -> None:
     if widest > _WIDEST_KERNEL_PADDING:
         raise ModelError(
             f"The model pads its own input by {widest} pixels at the top or left, so it is not clear where its boxes"
-            " lie in the picture. Export it without that padding: edgekit letterboxes frames itself."
+            " lie in the image. Export it without that padding: edgekit letterboxes frames itself."
         )
 
 

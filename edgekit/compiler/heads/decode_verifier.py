@@ -65,7 +65,7 @@ class DecodeVerifier:
             return replace(head, iou=self._trace.nms_iou or head.iou or 0.7)
         if not self._trace.selected or (head.iou and length >= head.cells):
             return head
-        runner_up = self._inject(head, levels[0], 0, beaten=True) if head.classes > 1 else None
+        runner_up = self._inject(head, levels[0], 0, outscored=True) if head.classes > 1 else None
         return replace(head, iou=None, top_k=length, multi_label=bool(runner_up and self._table_length(runner_up)))
 
     def _table_length(self, injection: _Injection) -> int:
@@ -101,9 +101,9 @@ class DecodeVerifier:
         return np.concatenate([boxes, boxes * self._frame])
 
     def _inject(
-        self, head: Head, level: Level, class_id: int, cell: int | None = None, beaten: bool = False
+        self, head: Head, level: Level, class_id: int, cell: int | None = None, outscored: bool = False
     ) -> _Injection:
-        """Run the decode subgraph on tensors with one object. If `beaten`, its box scores higher for another class."""
+        """Run the decode subgraph on tensors with one object. If `outscored`, another class scores higher."""
         cells = np.array([self._random.integers(level.cells) if cell is None else cell])
         raw = self._background_only(head)
 
@@ -116,7 +116,7 @@ class DecodeVerifier:
             high = [np.log(score / (1 - score)) + _SATURATED_LOGIT * (head.activation == "softmax") for score in high]
         put(level.box, 0, self._box_channels(head, level))
         put(level.scores, class_id, high[0])
-        if beaten:
+        if outscored:
             put(level.scores, class_id + 1, high[0] + 0.05)
         if level.objectness:
             put(level.objectness, 0, high[1])

@@ -198,7 +198,7 @@ def _described(trace: DecodeTrace, described: HeadSettings, size: Size) -> Head:
 
 
 def _check_every_cell_is_read(trace: DecodeTrace, head: Head) -> None:
-    """Raise ValueError for a stride that is too large, which would take a map's first cells for the whole picture."""
+    """Raise ValueError for a stride that is too large, which would take a map's first cells for the whole image."""
     ends: Counter[str] = Counter()
     for level in head.levels:
         ends[level.box.output] = max(ends[level.box.output], level.box.cell + level.cells)

@@ -85,7 +85,7 @@ def _choice(candidates: list[HeadCandidate], position: int, boxes: Origin) -> He
     if candidate.drops_outputs:
         kept = f"boxes and {extras}" if (extras := candidate.head.extras) and extras.kind != "angle" else "boxes"
         notes.append(
-            f"The model also predicts values in a form that edgekit does not know. Only its {kept} are returned."
+            f"The model also predicts values in a format that edgekit does not know. Only its {kept} are returned."
         )
     return HeadChoice(position, origins, notes)
 

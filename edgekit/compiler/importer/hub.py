@@ -167,7 +167,7 @@ def _open_repository(address: str) -> Iterator[tuple[Repository, str | None]]:
         if not outage:
             raise
         raise ModelError(
-            f"Cannot get hf://{name}: {outage}. The cached copy does not serve: {error} Convert it once when online."
+            f"Cannot get hf://{name}: {outage}. The cached copy cannot be used: {error} Convert it once when online."
         ) from None
     except Exception as error:  # the hub client, its HTTP library and the files' own faults share no other base
         raise ModelError(

@@ -34,8 +34,8 @@ def fitted_size(network: Network, frame: tuple[int, int]) -> tuple[int, int]:
     recipe, step = network.spec.recipes[0], _largest_stride(network.spec)
     if recipe.fit == "stretch":
         raise ModelError("the model stretches frames, so there is no padding to remove")
-    picture = recipe.place(*frame)
-    return min(recipe.width, -(-picture.width // step) * step), min(recipe.height, -(-picture.height // step) * step)
+    placed = recipe.place(*frame)
+    return min(recipe.width, -(-placed.width // step) * step), min(recipe.height, -(-placed.height // step) * step)
 
 
 def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int, int]) -> Network:
@@ -72,7 +72,7 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
 def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple[int, int]) -> None:
     """Raise VerificationError unless a resized network is shown to compute what it did before.
 
-    The heads' raw outputs are compared on a generated picture, and the detections on the user's frames, cut to the
+    The heads' raw outputs are compared on a generated image, and the detections on the user's frames, cut to the
     camera's shape. Neither comparison may fail, and at least one must have seen something. Detections in generated
     frames are of no use, since they change with the slightest cause.
     """
@@ -126,9 +126,9 @@ def cropped(images: Sample, frame: tuple[int, int]) -> Sample:
 
 
 def _compare_shared_cells(before: Network, after: Network) -> Comparison:
-    """Compare the heads' outputs, cell by cell, on one picture that fills the new input and part of the old.
+    """Compare the heads' outputs, cell by cell, on one image that fills the new input and part of the old.
 
-    The old network sees the picture three times: at the top of its input, at the bottom, and at the top above padding.
+    The old network sees the image three times: at the top of its input, at the bottom, and at the top above padding.
     Where the width was reduced, read left for top. `_check_grid` says how these runs set the limit.
     """
     spec, head, old, new = before.spec, before.spec.head, before.spec.recipes[0], after.spec.recipes[0]
@@ -138,19 +138,19 @@ def _compare_shared_cells(before: Network, after: Network) -> Comparison:
     if not head or any(level.rows == 1 for level in head.levels) or not one_size or offset % _largest_stride(spec):
         return Comparison([], 0.0, 0)  # the networks share no grid of cells
     [sample] = generated_for(spec, [(old.width, old.height)], saturated_frame)
-    pictures = images_of(spec, sample)
+    images = images_of(spec, sample)
 
     def run(network: Network, change: Callable[[NDArray[Any]], NDArray[Any]]) -> dict[str, Grid]:
-        grids = _grids(network, with_images(spec, sample, map(change, pictures)), head)
+        grids = _grids(network, with_images(spec, sample, map(change, images)), head)
         return {name: grid.swapaxes(1, 1 + axis) for name, grid in grids.items()}
 
-    def cut(picture: NDArray[Any]) -> NDArray[Any]:
-        return np.ascontiguousarray(picture[: new.height, : new.width])
+    def cut(image: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(image[: new.height, : new.width])
 
     margins = (0, old.height - new.height), (0, old.width - new.width), (0, 0)
-    top = run(before, lambda picture: picture)
-    bottom = run(before, lambda picture: np.roll(picture, offset, axis))
-    padded = run(before, lambda picture: np.pad(cut(picture), margins, constant_values=old.pad))
+    top = run(before, lambda image: image)
+    bottom = run(before, lambda image: np.roll(image, offset, axis))
+    padded = run(before, lambda image: np.pad(cut(image), margins, constant_values=old.pad))
     before.unload()
     checks, seen = [], 0
     for name, grid in run(after, cut).items():

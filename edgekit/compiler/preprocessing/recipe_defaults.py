@@ -1,4 +1,4 @@
-"""What holds where the user gives nothing: what the model file states, and else the standard of the head's family."""
+"""Defaults for what the user does not give: the model file's metadata, and else the standard of the head's family."""
 
 import ast
 import json
@@ -60,7 +60,7 @@ def read_metadata(source: SourceModel) -> tuple[RecipeSettings, list[str]]:
             try:
                 settings = msgspec.convert(parse(source.metadata[key]), RecipeSettings).over(settings)
             except _UNREADABLE as error:
-                notes.append(f"The model's metadata entry {key!r} is passed over, as it cannot be read: {error}.")
+                notes.append(f"The model's metadata entry {key!r} is ignored, as it cannot be read: {error}.")
     return settings, notes
 
 

@@ -229,7 +229,7 @@ class PreprocessingSearch:
         return Elimination(left if has_objects else [], standard in left and lead < _T_DOUBT_STANDARD)
 
     def _is_more_confident(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
-        """Compare equal numbers of boxes. `_score` also rewards finding more, which a distorted picture can cause."""
+        """Compare equal numbers of boxes. `_score` also rewards finding more, which a distorted image can cause."""
         scores = []
         for frame in range(min(len(self._samples), _FEWEST_FRAMES)):
             both = [self._detect(one, frame, shrunk=False).confidence for one in (candidate, other)]
@@ -281,7 +281,7 @@ def _winner(result: Elimination, keys: Sequence[str]) -> RecipeSettings:
     if result.standard_holds or not result.left:
         return RecipeSettings()
     raise ModelError(
-        f"The model does not state its recipe, and on the {option('calib')} frames it is about as sure of itself with "
+        f"The model does not state its recipe, and on the {option('calib')} frames it is about as confident with "
         + " as with ".join(f"`{candidate.as_options(keys)}`" for candidate in result.left)
         + ". Pass the one that it was trained with, or more frames that show what it detects."
     )

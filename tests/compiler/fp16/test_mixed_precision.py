@@ -125,13 +125,13 @@ def test_a_scale_too_small_for_half_does_not_become_zero():
     ["large = Mul(x, gain)\n huge = Mul(large, gain)\n y = Div(huge, huge_gain)", SPLIT_LAYER_NORM],
     ids=["into NaN", "hidden by a division"],
 )
-def test_a_planted_overflow_fails_the_check(body, monkeypatch):
+def test_an_unmeasured_overflow_fails_the_check(body, monkeypatch):
     source = detector(body, gain=600.0, huge_gain=360000.0, two=2.0, epsilon=10.0)
-    evidence = ValidationSet.gather(source, FRAMES)
-    assert checked_half(source, evidence, silent).report["error"] < 0.01
+    validation = ValidationSet.gather(source, FRAMES)
+    assert checked_half(source, validation, silent).report["error"] < 0.01
     monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
     with pytest.raises(VerificationError):
-        checked_half(source, evidence, silent)
+        checked_half(source, validation, silent)
 
 
 def test_a_failed_check_is_repaired_by_keeping_norms_in_fp32(monkeypatch):

@@ -34,17 +34,17 @@ def labelled(data):
 
 
 @pytest.mark.parametrize("model", REFERENCE_MAP)
-@pytest.mark.parametrize("form", ["anonymous", "original"])
-def test_a_model_needs_only_calibration_frames(model, form, data, labelled, tmp_path):
+@pytest.mark.parametrize("naming", ["anonymous", "original"])
+def test_a_model_needs_only_calibration_frames(model, naming, data, labelled, tmp_path):
     path = data / f"models/{model}.onnx"
-    if form == "anonymous":
+    if naming == "anonymous":
         onnx.save(anonymous(path), path := tmp_path / "model.onnx")
     bundle = edgekit.convert(path, tmp_path / "bundle", calib=data / "coco/calib", build=False)
     # The pose model's one class has no name once its metadata is gone.
     classes = {0: 1} if model == "yolo11n-pose" else match_classes(bundle.manifest.spec.names, labelled)
     with edgekit.Detector(bundle.path, device="cpu", **SCORING) as detector:
         points = 100 * evaluate(detector, labelled, classes).map50_95
-    print(f"\n{model}, {form}: {points:.2f} against {REFERENCE_MAP[model]:.2f}")
+    print(f"\n{model}, {naming}: {points:.2f} against {REFERENCE_MAP[model]:.2f}")
     assert points == pytest.approx(REFERENCE_MAP[model], abs=0.3)
 
 

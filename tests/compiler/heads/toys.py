@@ -1,4 +1,4 @@
-"""Small detectors with random weights, in the forms that exporters write. Each also decodes itself in PyTorch."""
+"""Small detectors with random weights, written as various exporters do. Each also decodes itself in PyTorch."""
 
 import io
 import warnings

@@ -97,7 +97,7 @@ def test_a_bad_recipe_file_is_named(text, message, plain, tmp_path):
 
 def test_metadata_that_is_unreadable_is_told_and_never_run(plain, tmp_path):
     result = recognised(with_metadata(plain, names=f"open({str(tmp_path / 'ran')!r}, 'w')"), tmp_path)
-    assert "'names' is passed over" in result.notes[0]
+    assert "'names' is ignored" in result.notes[0]
     assert result.network.spec.origins["names"] == "assumed"
     assert not (tmp_path / "ran").exists()
 
