@@ -72,7 +72,7 @@ def test_an_unguarded_script_elsewhere_gives_the_same_bundle(sample_bundle, scen
 
 def test_the_frame_size_is_suggested_and_never_inferred(sample_bundle):
     assert sample_bundle.manifest.spec.frame is None
-    assert any("--frame 640x360" in note for note in sample_bundle.manifest.report["notes"])
+    assert any("frame='640x360'" in note for note in sample_bundle.manifest.report["notes"])
 
 
 def test_the_command_takes_the_levers_together(scenes, tmp_path):
@@ -121,7 +121,7 @@ def test_a_graph_that_cannot_be_fitted_keeps_its_size_and_says_why(tmp_path, cap
     source = altered_sample(tmp_path / "m.onnx", "after = Add(before, rows)", rows=rows)
     spec = edgekit.convert(source, tmp_path / "b", "fp32", frame="1920x1080", build=False).manifest.spec
     assert (spec.recipes[0].height, spec.frame) == (320, None)
-    assert "stays 320x320 in spite of --frame: the Add" in caplog.text
+    assert "stays 320x320 in spite of frame=: the Add" in caplog.text
 
 
 def test_grid_sampling_at_opset_20_reaches_tensorrt_as_linear(tmp_path):
@@ -148,7 +148,7 @@ def test_an_overflow_that_was_not_foreseen_publishes_nothing(old, monkeypatch, t
     nodes = "large = Mul(before, gain)\n kept = Abs(large)\n sign = Sign(before)\n back = Div(kept, gain)\n"
     source = altered_sample(tmp_path / "m.onnx", nodes + "after = Mul(back, sign)", gain=60000.0)
     monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
-    with pytest.raises(VerificationError, match="--precision fp32"):
+    with pytest.raises(VerificationError, match="precision='fp32'"):
         edgekit.convert(source, old, build=False)
 
 

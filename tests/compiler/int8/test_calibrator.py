@@ -40,7 +40,7 @@ def test_calibration_feeds_the_network_the_same_tensor_as_inference(recipe, tmp_
 
     with edgekit.Detector(toy_bundle(tmp_path / "bundle", network), device="cpu") as detector:
         monkeypatch.setattr(Session, "run", recording)
-        for name in calibration.names:
-            detector(cv2.imread(str(folder / name)))
+        for path in folder.iterdir():
+            detector(cv2.imread(str(path)))
     assert len(inferred) == 3
-    np.testing.assert_array_equal(fed, inferred, strict=True)
+    np.testing.assert_array_equal(sorted(fed, key=np.sum), sorted(inferred, key=np.sum), strict=True)
