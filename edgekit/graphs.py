@@ -135,6 +135,13 @@ def extract(
     return ir.Model(graph, ir_version=max(model.ir_version, _LEAST_IR_VERSION), functions=functions)
 
 
+def fingerprint(model: ir.Model) -> list[object]:
+    """Return a list that compares equal until the model's nodes, connections or tensors are replaced."""
+    nodes = [(node, node.op_type, node.inputs, *map(id, node.attributes.values())) for node in all_nodes(model)]
+    tensors = [(value, id(value.const_value)) for value in model.graph.initializers.values()]
+    return [*model.graph.inputs, *nodes, *tensors, *model.graph.outputs]
+
+
 def opset_of(model: ir.Model) -> int:
     """Return the version of the standard operators that a model uses."""
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
@@ -206,9 +213,12 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
-    """Return the array of an initializer or a Constant node, or None if the value is computed or absent."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+    """Return the read-only array of an initializer or a Constant node, or None if the value is computed or absent."""
+    if value is None or (tensor := ir.convenience.get_const_tensor(value)) is None:
+        return None
+    array = tensor.numpy().view()
+    array.flags.writeable = False
+    return array
 
 
 def operand(node: ir.Node, index: int) -> NDArray[Any] | None:

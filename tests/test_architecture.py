@@ -72,6 +72,9 @@ def test_the_page_names_real_files_and_every_subpackage():
     files = [path.as_posix() + "/" * path.is_dir() for top in (PACKAGE, ROOT / "cpp_ext") for path in top.rglob("*")]
     named = {name.removeprefix("../") for name in re.findall(r"`([a-z0-9_./]+(?:\.py|\.cu|/))`", page)}
     assert len(named) > 30
-    assert {name for name in named if not any(file.endswith(f"/{name}") for file in files)} == {"tests/"}
+    assert {name for name in named if not any(file.endswith(f"/{name}") for file in files)} == {
+        "tests/",
+        "tests/test_architecture.py",
+    }
     top_level = {name.partition("/")[0].removesuffix(".py") for name in SOURCES} - {"__init__", "__main__"}
     assert [name for name in top_level if f"`{name}`" not in page] == []

@@ -8,6 +8,18 @@ Rows = list[tuple[str, str]]
 """Labels and their texts, as the terminal shows them."""
 
 
+class CalibrationCounts(TypedDict):
+    """How many of the user's samples were found and used, and why the others were left out."""
+
+    found: int
+    examined: int
+    used: int
+    blank: int
+    duplicates: int
+    unreadable: list[str]
+    unpaired: list[str]
+
+
 class ValidationCounts(TypedDict):
     """What the precisions were checked on."""
 
@@ -36,7 +48,7 @@ class Report(TypedDict, total=False):
     int8_in_fp16: Fp16Report
     source_recipes: list[dict[str, Any]]  # the fields of each `Recipe`, before any rewrite
     source_notes: list[str]  # what was assumed about the source model; they are among `notes` too
-    calibration: dict[str, Any] | None
+    calibration: CalibrationCounts | None
     rewrites: list[str]
     dropped: dict[str, str]  # why a rewrite was left out, by its name
     blockers: list[str]  # the operators that the oldest JetPack cannot take

@@ -117,4 +117,5 @@ class Analysis:
 
     network: Network
     notes: tuple[str, ...]  # for the user: what was assumed or left out
-    at_size: Callable[[tuple[int, int]], Network] = field(repr=False)  # analyses a resizable source at another size
+    # Analyses a resizable source at another width and height. Only a task that takes the option `frame` needs it.
+    at_size: Callable[[tuple[int, int]], Network] | None = field(default=None, repr=False)

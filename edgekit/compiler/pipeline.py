@@ -7,9 +7,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import cast
 
 from edgekit.bundle import Bundle, Manifest, ModelSpec, publishing, write_bundle
-from edgekit.bundle.report import Report
+from edgekit.bundle.report import CalibrationCounts, Report
 from edgekit.compiler import operators
 from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.calibration import Calibration
@@ -35,7 +36,7 @@ class Converted:
 
 @dataclass(frozen=True)
 class Prepared:
-    """An optimised FP32 network, and what is known of its source. It does not keep the source's weights in memory."""
+    """An optimised FP32 network, and what is known of its source."""
 
     rewriter: Rewriter
     calibration: Calibration | None
@@ -83,9 +84,12 @@ def prepare(model: StrPath, options: ConvertOptions, jetpack: str = operators.OL
         analysis = analyser.analyse(source, calibration or (), options, progress)
     except (ModelError, InferenceError) as error:
         raise RefusedModelError(str(error), operators.find_blockers(source.model, jetpack)) from None
-    rewriter = order.optimise(analysis, source.resizable, calibration or (), options)
-    spec = analysis.network.spec
-    return Prepared(rewriter, calibration, spec, analysis.notes, source.sha256, source.resizable, prequantized)
+    samples, spec, resizable = calibration or (), analysis.network.spec, source.resizable
+    rewriter = order.start(analysis, resizable, samples, options)
+    prepared = Prepared(rewriter, calibration, spec, analysis.notes, source.sha256, resizable, prequantized)
+    del source, analysis  # each holds the source's weights
+    order.optimise(rewriter, resizable, samples, options)
+    return prepared
 
 
 def _check_options(options: ConvertOptions) -> None:
@@ -113,7 +117,7 @@ def _compile(
     report = builder.report | Report(
         source_recipes=[asdict(recipe) for recipe in prepared.source_spec.recipes],
         source_notes=list(prepared.source_notes),
-        calibration=asdict(calibration.stats) if calibration else None,
+        calibration=cast(CalibrationCounts, asdict(calibration.stats)) if calibration else None,
         rewrites=rewriter.applied,
         dropped=rewriter.dropped,
         blockers=[operators.listed(blockers)] if blockers else [],

@@ -49,7 +49,7 @@ class Scores:
     images_cut: int = 0  # the images in which that limit may have cost true detections
 
 
-def answers(found: Labels | Detections) -> Labels:
+def as_labels(found: Labels | Detections) -> Labels:
     """Convert detections to Labels, in which masks are compressed."""
     if isinstance(found, Labels):
         return found
@@ -63,7 +63,7 @@ def answers(found: Labels | Detections) -> Labels:
 
 def score(truth: Sequence[Labels | Detections], found: Sequence[Labels | Detections]) -> Scores:
     """Score each image's detections against its truth, in which every box counts, whatever its confidence."""
-    labels, ours = [_as_truth(one) for one in truth], [answers(one) for one in found]
+    labels, ours = [_as_truth(one) for one in truth], [as_labels(one) for one in found]
     scores = _score(labels, ours, "bbox")
     for name, kind, prepare in (("masks", "segm", _mask_labels), ("keypoints", "keypoints", _keypoint_labels)):
         if all(getattr(one, name) is not None for one in ours):
@@ -79,8 +79,8 @@ def score(truth: Sequence[Labels | Detections], found: Sequence[Labels | Detecti
 
 def _as_truth(truth: Labels | Detections) -> Labels:
     if isinstance(truth, Labels) or truth.keypoints is None:
-        return answers(truth)
-    return replace(answers(truth), keypoints=truth.keypoints * (truth.keypoints[..., 2:] > _VISIBLE))
+        return as_labels(truth)
+    return replace(as_labels(truth), keypoints=truth.keypoints * (truth.keypoints[..., 2:] > _VISIBLE))
 
 
 def _score(labels: Sequence[Labels], found: Sequence[Labels], kind: str) -> Scores:

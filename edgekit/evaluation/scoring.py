@@ -11,7 +11,7 @@ import numpy as np
 from edgekit.defaults import CONF_THRESHOLD
 from edgekit.evaluation.class_matching import has_coco_names
 from edgekit.evaluation.dataset import Dataset, Labels, read_labelled_image
-from edgekit.evaluation.metrics import Scores, answers, score
+from edgekit.evaluation.metrics import Scores, as_labels, score
 from edgekit.media.images import load_ahead
 from edgekit.progress import Progress, silent
 from edgekit.runtime.runner import FrameRunner
@@ -54,7 +54,7 @@ def evaluate(
     results = detect_each(detector, frames, lambda frame: frame, classes=options.classes)
     found, cut, limit = [], 0, min(options.max_det, detector.options.max_det)
     for image, (_, detections) in zip(dataset.images, results, strict=True):
-        found.append(answers(detections[:limit]))
+        found.append(as_labels(detections[:limit]))
         if detections.truncated or len(detections) >= limit:
             objects = np.isin(image.labels.class_id[~image.labels.crowd], list(classes.values())).sum()
             cut += bool(objects > limit or (detections.confidence[limit - 1 : limit] > CONF_THRESHOLD).any())
@@ -71,7 +71,7 @@ def score_matched(dataset: Dataset, classes: Mapping[int, int], found: Sequence[
     """Score one result for each image, over the matched classes. The scores' class ids are the labels'."""
     ours, theirs = np.array(sorted(classes.items()), np.int64).T
     truth = [image.labels[np.isin(image.labels.class_id, theirs)] for image in dataset.images]
-    kept = [one[np.isin(one.class_id, ours)] for one in map(answers, found)]
+    kept = [one[np.isin(one.class_id, ours)] for one in map(as_labels, found)]
     return score(truth, [replace(one, class_id=theirs[np.searchsorted(ours, one.class_id)]) for one in kept])
 
 

@@ -93,6 +93,7 @@ def _corners(op: Builder, read: _SpanReader, head: Head, level: Level) -> Value:
     elif head.coding == "yolox":
         centre, half = op.Add(first, grid), op.Mul(op.Exp(second), stride / 2)
     else:
+        assert head.coding == "cxcywh"
         centre, half = first, op.Mul(second, stride / 2)
     centre = op.Mul(centre, stride)
     return op.Concat(op.Sub(centre, half), op.Add(centre, half), axis=2)

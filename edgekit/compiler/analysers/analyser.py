@@ -1,12 +1,16 @@
 """`Analyser`: all that the compiler does differently for a task before it has a `Network`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from edgekit.bundle import Origin, Recipe
 from edgekit.compiler.calibration import Calibration, load_calibration
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
+from edgekit.compiler.preprocessing.recipe_defaults import build_recipes, input_size, read_metadata
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, merge_settings
 from edgekit.errors import InputError, option
 from edgekit.progress import Progress
 
@@ -38,3 +42,34 @@ class Analyser:
         if given:
             task = option("task", options.task)
             raise InputError(f"{task} has no use for {', '.join(given)}. Leave that out, or change the task.")
+
+
+class StatedRecipes(NamedTuple):
+    """The preprocessing of a model's image inputs, where nothing is measured."""
+
+    recipes: tuple[Recipe, ...]
+    origins: dict[str, Origin]
+    notes: list[str]  # for the user: what was assumed
+    names: tuple[str, ...] | None  # of the classes, if they are stated
+
+
+def stated_recipes(source: SourceModel, options: ConvertOptions) -> StatedRecipes:
+    """Take each setting from the user, else from the file's metadata, and else assume it."""
+    given, (read, notes) = options.settings, read_metadata(source)
+    size, size_origin = input_size(source, given.size, read.size)
+    stated, stated_origins = merge_settings([("given", given), ("read", read)])
+    recipes = build_recipes(source.inputs, stated.over(RecipeSettings(fit="stretch")), size)
+    origins: dict[str, Origin] = dict.fromkeys(("color", "mean", "std", "fit", "names"), "assumed")
+    origins |= stated_origins | {"size": size_origin}
+    return StatedRecipes(recipes, origins, [*notes, *_describe_assumed_recipe(recipes[0], origins)], stated.names)
+
+
+def _describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iterator[str]:
+    keys = [
+        key for key in ("color", "mean", "std", "fit") if origins[key] == "assumed" and getattr(recipe, key) != "gray"
+    ]
+    assumed = [RecipeSettings(recipe.color, recipe.mean, recipe.std, recipe.fit).as_options(keys)] if keys else []
+    if origins["size"] == "assumed":
+        assumed.append(option("size", f"{recipe.width}x{recipe.height}"))
+    if assumed:
+        yield f"Assumed, and not measured: {' '.join(assumed)}. Pass those that the model was trained with."

@@ -1,21 +1,20 @@
 """Analysing segmenters and enhancers. Their recipe is stated or assumed, and their outputs cover the input."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from edgekit.bundle import DenseOutput, ImageOutput, Map, ModelSpec, Origin, Recipe
-from edgekit.compiler.analysers.analyser import BOX_OPTIONS, Analyser
+from edgekit.bundle import DenseOutput, ImageOutput, Map, ModelSpec, Recipe
+from edgekit.compiler.analysers.analyser import BOX_OPTIONS, Analyser, stated_recipes
 from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads.decode_trace import DecodeTrace, cut_at, probe
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions
-from edgekit.compiler.preprocessing.recipe_defaults import build_recipes, class_names, input_size, read_metadata
-from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, merge_settings
+from edgekit.compiler.preprocessing.recipe_defaults import class_names
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.errors import InputError, ModelError, option
 from edgekit.progress import Progress
@@ -97,14 +96,8 @@ def _describe_assumed_units(one: Map) -> str:
 
 def _analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds) -> Analysis:
     """Cut the graph at the outputs that the user wants, and describe each as a map of an allowed kind."""
-    given, (read, notes) = options.settings, read_metadata(source)
-    size, size_origin = input_size(source, given.size, read.size)
-    stated, stated_origins = merge_settings([("given", given), ("read", read)])
-    recipes = build_recipes(source.inputs, stated.over(RecipeSettings(fit="stretch")), size)
-    origins: dict[str, Origin] = dict.fromkeys(("color", "mean", "std", "fit", "names"), "assumed")
-    origins |= stated_origins | {"size": size_origin, "outputs": "given" if options.output_kinds else "assumed"}
-    notes += _describe_assumed_recipe(recipes[0], origins)
-
+    recipes, origins, notes, stated_names = stated_recipes(source, options)
+    origins["outputs"] = "given" if options.output_kinds else "assumed"
     trace = probe(source, recipes)
     kinds = _wanted_outputs(trace, options.output_kinds, allowed)
     maps = [_as_map(name, trace, recipes[0]) for name in kinds]
@@ -123,15 +116,15 @@ def _analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions
         notes.append(allowed.describe_assumed(maps[0]))
     names: tuple[str, ...] = ()
     if classes := next((one.channels for one in maps if one.kind in ("classes", "mask")), 0):
-        if stated.names and len(stated.names) != classes:
+        if stated_names and len(stated_names) != classes:
             raise InputError(
-                f"There are {len(stated.names)} class names for {classes} channels."
+                f"There are {len(stated_names)} class names for {classes} channels."
                 f" Pass one name for each channel with {option('names')}, a background's included."
             )
-        names, names_notes = class_names(classes, stated.names, origins["names"])
+        names, names_notes = class_names(classes, stated_names, origins["names"])
         notes += names_notes if classes > 1 else []
     network = replace(network, spec=replace(spec, output=allowed.output(tuple(maps), names)))
-    return Analysis(network, tuple(notes), lambda _: network)
+    return Analysis(network, tuple(notes))
 
 
 def _wanted_outputs(trace: DecodeTrace, kinds: dict[str, str] | None, allowed: MapKinds) -> dict[str, str]:
@@ -168,17 +161,6 @@ def _as_map(name: str, trace: DecodeTrace, recipe: Recipe) -> Map:
         f" {recipe.width}x{recipe.height} input. Leave it out with {option('outputs')}, or convert with"
         f" {option('task', 'tensor')}."
     )
-
-
-def _describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iterator[str]:
-    keys = [
-        key for key in ("color", "mean", "std", "fit") if origins[key] == "assumed" and getattr(recipe, key) != "gray"
-    ]
-    assumed = [RecipeSettings(recipe.color, recipe.mean, recipe.std, recipe.fit).as_options(keys)] if keys else []
-    if origins["size"] == "assumed":
-        assumed.append(option("size", f"{recipe.width}x{recipe.height}"))
-    if assumed:
-        yield f"Assumed, and not measured: {' '.join(assumed)}. Pass those that the model was trained with."
 
 
 SEGMENTER = Analyser(analyse_segmenter, _RULES, BOX_OPTIONS)

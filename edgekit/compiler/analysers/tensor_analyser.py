@@ -65,7 +65,7 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
     network = Network(_with_shapes(as_written, runs[0], axis, batched), as_written.spec)
     free = [one.name for one in (rows if batched else declared) if None in one.shape]
     notes = [f"{one.input!r} is fixed at the samples' shape, {list(one.shape)}." for one in inputs if one.input in free]
-    return Analysis(network, tuple(notes), lambda _: network)
+    return Analysis(network, tuple(notes))
 
 
 def _declared(source: SourceModel) -> list[Declared]:

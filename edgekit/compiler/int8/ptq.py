@@ -19,7 +19,7 @@ from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.options import ConvertOptions
 from edgekit.errors import InputError, ModelError, VerificationError, option
 from edgekit.evaluation import Dataset, match_classes, read_coco, read_labelled_image, score_matched, scoring_options
-from edgekit.evaluation.metrics import answers
+from edgekit.evaluation.metrics import as_labels
 from edgekit.progress import Progress, silent, tracked
 
 _MIN_LABELLED_MAP = 5  # labels on which the float model scores fewer points cannot show a loss
@@ -147,7 +147,7 @@ class LabelledImages:
         options = scoring_options(self.dataset, network.spec.names, self.classes)
         images = tracked(self.dataset.images, stage, progress)
         frames = (read_labelled_image(image, network.spec.scaling) for image in images)
-        found = [answers(network.detect([frame], options)) for frame in frames]
+        found = [as_labels(network.detect([frame], options)) for frame in frames]
         scores = score_matched(self.dataset, self.classes, found)
         return [100 * one.map50_95 for one in (scores, scores.masks, scores.keypoints) if one]
 

@@ -43,6 +43,7 @@ def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int
     old, size = network.spec.recipes[0], fitted_size(network, frame)
     if size == (old.width, old.height):
         return network
+    assert analysis.at_size
     resized = analysis.at_size(size)
     return replace(resized, spec=replace(resized.spec, frame=frame))
 

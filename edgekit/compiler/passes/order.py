@@ -29,31 +29,36 @@ EXACT_PASSES: dict[str, Pass] = {
 _STAGE = "Rewriting the graph"
 
 
-def optimise(analysis: Analysis, resizable: bool, samples: Samples, options: ConvertOptions) -> Rewriter:
-    """Apply every rewrite that passes its check on generated samples and on the first few of the user's.
+def start(analysis: Analysis, resizable: bool, samples: Samples, options: ConvertOptions) -> Rewriter:
+    """Run the analysed network on generated samples and the first few of the user's, on which rewrites are checked.
 
-    `resizable` says that the source takes any input size. The result holds no reference to the source, so the caller
-    frees its weights by dropping `analysis`.
+    A source that is `resizable` is fitted to the frame here, since that is the last use of the source.
     """
     options.progress(_STAGE, 0, len(EXACT_PASSES))
-    rewriter = _start(analysis.network, samples)
-    spec, size = analysis.network.spec, options.frame_size
-    kept = None if options.classes is None else class_pruning.class_ids(spec, options.classes)
+    checked_on = joined(generated_for(analysis.network.spec), samples[:FRAMES_CHECKED])
+    try:
+        rewriter = Rewriter(checked_on, Results.of(analysis.network, checked_on))
+    except VerificationError as error:
+        raise ModelError(
+            f"The model fails before any change is made: {error}."
+            f" Check {option('mean')} and {option('std')} if you gave them, and that its training did not diverge."
+        ) from None
+    if resizable:
+        _fit_frame(rewriter, partial(frame.export_at_fitted_size, analysis), samples, options)
+    return rewriter
 
-    def fit_frame(resize: frame.Resize) -> None:
-        if size:
-            similar = partial(frame.check_fitted, rewriter.network, samples=samples, frame=size)
-            rewriter.apply(FRAME, lambda network: resize(network, size), check=None, condition=similar)
+
+def optimise(rewriter: Rewriter, resizable: bool, samples: Samples, options: ConvertOptions) -> None:
+    """Apply every rewrite that passes its check."""
+    kept = None if options.classes is None else class_pruning.class_ids(rewriter.network.spec, options.classes)
 
     def simplify_and_reshape() -> bool:
         rewriter.apply("simplify", simplify)
         rewriter.apply("fuse nonstandard layers", _fuse_layers)  # before resizing: a fused layer has no size baked in
         if not resizable:
-            fit_frame(frame.fit_frame)
+            _fit_frame(rewriter, frame.fit_frame, samples, options)
         return _set_batch(rewriter, options.batch)
 
-    if resizable:
-        fit_frame(partial(frame.export_at_fitted_size, analysis))
     with_free_batch = None if rewriter.network.fixed_batch else (rewriter.results, list(rewriter.applied))
     rewriter.apply("fix the batch axis", shapes.fix_batch)
     if not simplify_and_reshape() and with_free_batch:
@@ -64,7 +69,6 @@ def optimise(analysis: Analysis, resizable: bool, samples: Samples, options: Con
         _prune_classes(rewriter, kept)
     for name in tracked(list(EXACT_PASSES), _STAGE, options.progress):
         rewriter.apply(name, EXACT_PASSES[name])
-    return rewriter
 
 
 def for_gpu(rewriter: Rewriter) -> Network:
@@ -95,15 +99,10 @@ def notes_on_dropped(rewriter: Rewriter) -> Iterator[str]:
             yield f'The rewrite "{name}" was left out, and the graph kept as it was: {cause}.'
 
 
-def _start(network: Network, samples: Samples) -> Rewriter:
-    checked_on = joined(generated_for(network.spec), samples[:FRAMES_CHECKED])
-    try:
-        return Rewriter(checked_on, Results.of(network, checked_on))
-    except VerificationError as error:
-        raise ModelError(
-            f"The model fails before any change is made: {error}."
-            f" Check {option('mean')} and {option('std')} if you gave them, and that its training did not diverge."
-        ) from None
+def _fit_frame(rewriter: Rewriter, resize: frame.Resize, samples: Samples, options: ConvertOptions) -> None:
+    if size := options.frame_size:
+        similar = partial(frame.check_fitted, rewriter.network, samples=samples, frame=size)
+        rewriter.apply(FRAME, lambda network: resize(network, size), check=None, condition=similar)
 
 
 def _fuse_layers(network: Network) -> Network:

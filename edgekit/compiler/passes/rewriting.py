@@ -2,13 +2,15 @@
 
 A pass or its check declines a graph by raising ModelError with the cause. Any other exception, a graph that does not
 run, or a failed `check` is a bug in the pass. A user's conversion survives that too, but with EDGEKIT_STRICT=1, which
-the tests set, it raises PassBugError.
+the tests set, it raises PassBugError. A pass that changes the graph that it was given always raises that, since no
+checked graph is left to go on with.
 """
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from edgekit import graphs
 from edgekit.compiler.network import Network, Results, Samples
 from edgekit.errors import EdgekitError, InferenceError, InputError, ModelError, VerificationError
 
@@ -53,6 +55,7 @@ class Rewriter:
         `check` compares the results before and after, and holds for every model. `condition` tests the new network for
         what only some models allow, such as a larger batch, so its failure is no bug.
         """
+        model, before = self.network.model, graphs.fingerprint(self.network.model)
         expected: tuple[type[Exception], ...] = (ModelError, InputError)  # the latter: a full temporary folder
         try:
             network = rewrite(self.network)
@@ -77,6 +80,9 @@ class Rewriter:
             cause = str(error) if isinstance(error, EdgekitError) else f"edgekit met an internal error, {error!r}"
             self.dropped[name] = cause.rstrip(".")
             return False
+        finally:
+            if graphs.fingerprint(model) != before:
+                raise PassBugError(f'The pass "{name}" changed the graph that it was given.')
         self.results = results
         self.applied.append(name)
         self.dropped.pop(name, None)

@@ -8,7 +8,7 @@ import pytest
 
 import edgekit
 from edgekit.evaluation import COCO_OPTIONS, match_classes, read_coco, read_labelled_image, score, score_matched
-from edgekit.evaluation.metrics import answers
+from edgekit.evaluation.metrics import as_labels
 from edgekit.tasks.detection.masks import Masks
 
 pytestmark = pytest.mark.slow
@@ -30,13 +30,13 @@ def peers_answers(ultralytics, file, dataset):
                 one.keypoints = result.keypoints.data.numpy()
             else:
                 one.compact_mask = Masks.of(result.masks.data.numpy() if len(one) else np.zeros((0, *frame.shape[:2])))
-            found.append(one if model.task == "pose" else answers(one))
+            found.append(one if model.task == "pose" else as_labels(one))
     return found
 
 
 def our_answers(bundle, dataset):
     with edgekit.Detector(bundle, COCO_OPTIONS.conf, None, COCO_OPTIONS.max_det, True, "cpu") as detector:
-        return [answers(detector(read_labelled_image(image))) for image in dataset.images], detector.names
+        return [as_labels(detector(read_labelled_image(image))) for image in dataset.images], detector.names
 
 
 def points(found, names, dataset, peers):
