@@ -20,8 +20,12 @@ from tests.support.cli import run_cli
 
 pytestmark = pytest.mark.aarch64
 
-# Interrupting a call at each of its lines tests only Python logic, and takes minutes here.
-RUNTIME_TESTS = ["tests/runtime", "tests/bundle", "-k", "not any_point"]
+# Left out, as they take minutes here: interrupting a call at each line, the kernels' property tests, and tiling.
+RUNTIME_TESTS = [
+    *("tests/runtime", "tests/api/test_detector.py", "tests/bundle", "tests/test_arguments.py"),
+    *("tests/tasks/detection/test_detections.py", "tests/tasks/detection/test_nms.py"),
+    *("--ignore=tests/runtime/cuda", "--ignore=tests/runtime/test_tiling.py", "-k", "not any_point"),
+]
 
 INSTALLED = """
 import json, platform, cv2, edgekit
