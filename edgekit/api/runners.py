@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from edgekit.arguments import Classes, class_ids, fraction, positive_count, reusable
 from edgekit.backends.backend import Backend
-from edgekit.bundle import Bundle, TensorInput
-from edgekit.defaults import CONF_THRESHOLD, MAX_DETECTIONS
+from edgekit.bundle import Bundle, ModelSpec, TensorInput
+from edgekit.defaults import MAX_DETECTIONS
 from edgekit.errors import InputError
 from edgekit.runtime.frames import read_tensor
 from edgekit.runtime.inference import batches
@@ -44,11 +44,12 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
 
     Args:
         model: A bundle, or a model file or hf:// name, which is converted once and cached.
-        conf: The score that a detection must exceed.
+        conf: The score that a detection must exceed. None is 0.25, or the source model's own threshold if higher.
         iou: The overlap above which NMS drops the weaker box. None uses the model's own setting.
         max_det: The most detections for a frame. A result that was cut says `truncated`.
         multi_label: Let one box have several classes, unless the model settles that.
         device: "auto", "cpu", "cuda" or a DLA core such as "dla:0".
+        class_agnostic: Let NMS drop a box for one of another class. None uses the model's own setting.
         build: Build the TensorRT engine if the bundle has none for this device.
         decode: The function that the bundle was converted with, if edgekit did not recognise its head.
         backend: A `Backend` to use in place of the one that `device` picks.
@@ -68,18 +69,25 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
     def __init__(
         self,
         model: ModelSource,
-        conf: float = CONF_THRESHOLD,
+        conf: float | None = None,
         iou: float | None = None,
         max_det: int = MAX_DETECTIONS,
         multi_label: bool = False,
         device: str = "auto",
         *,
+        class_agnostic: bool | None = None,
         build: bool = True,
         decode: DecodeFunction | None = None,
         backend: Backend | None = None,
     ) -> None:
         iou = None if iou is None else fraction("iou", iou)
-        self._options = CallOptions(fraction("conf", conf), iou, positive_count("max_det", max_det), bool(multi_label))
+        self._conf = None if conf is None else fraction("conf", conf)
+        self._options = CallOptions(
+            iou=iou,
+            max_det=positive_count("max_det", max_det),
+            multi_label=bool(multi_label),
+            class_agnostic=class_agnostic,
+        )
         self._decode = decode
         super().__init__(model, device, build=build, backend=backend)
 
@@ -194,8 +202,12 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
             raise InputError(f"{bundle.path} was converted with a decode function. Pass the same as decode=.")
         return task
 
+    def _options_for(self, spec: ModelSpec) -> CallOptions:
+        return self._options._replace(conf=spec.conf if self._conf is None else self._conf)
+
     def _prepare(self, conf: float | None, classes: Classes = None) -> tuple[ActiveModel[Detections], CallOptions]:
-        model, options = self._usable_model(), self._options
+        model = self._usable_model()
+        options = model.options
         if conf is not None:
             options = options._replace(conf=fraction("conf", conf))
         if classes is not None:
@@ -210,7 +222,8 @@ class Detector(_ConvertingRunner[Detections], FrameRunner[Detections]):
         sample, regions = model.tiles(frame, color, tile)
         parts = model.pipeline.run_regions(sample, regions, options)
         shifted = [part.shifted(*region[:2]) for part, region in zip(parts, regions, strict=True)]
-        return merge_tiles(shifted, regions, options.max_det, as_tiling(tile).match)
+        class_agnostic = bool(options.for_head(model.spec.head).class_agnostic)
+        return merge_tiles(shifted, regions, options.max_det, as_tiling(tile).match, class_agnostic)
 
 
 class Segmenter(_ConvertingRunner[Maps], FrameRunner[Maps]):
@@ -237,7 +250,7 @@ class Segmenter(_ConvertingRunner[Maps], FrameRunner[Maps]):
             tile: True, a size or a `Tiling`, to blend the maps from overlapping tiles.
         """
         if tile is None or tile is False:
-            return self._submit(self._usable_model(), frame, color, self._options).result()
+            return self._submit(self._usable_model(), frame, color).result()
         if isinstance(frame, list | tuple):
             return [self._tiled(one, color, tile) for one in frame]
         return self._tiled(frame, color, tile)
@@ -304,7 +317,7 @@ class Engine(_ConvertingRunner[Arrays]):
         if len(set(lengths.values())) > 1:
             raise InputError(f"The inputs' first axes are {lengths}. Pass the same number of samples in each.")
         samples = batches(list(zip(*columns.values(), strict=True)), model.spec.batch)
-        return task.stack([result for batch in samples for result in model.pipeline.run(batch, self._options)], library)
+        return task.stack([result for batch in samples for result in model.pipeline.run(batch, model.options)], library)
 
 
 def _by_name(names: list[str], inputs: Any, named: dict[str, Any]) -> dict[str, Any]:

@@ -120,10 +120,14 @@ class Head:
     multi_label: bool | None = None  # set where the source graph itself picks pairs (True) or best classes (False)
     top_k: int | None = None  # the source graph's own limit on results
     extras: Extras | None = None
+    conf: float | None = None  # the source graph's own score threshold, where that is above edgekit's usual one
+    class_agnostic: bool = False  # NMS lets a box suppress those of other classes too
 
     def __post_init__(self) -> None:
         if self.classes < 1 or self.bins < 1 or not self.levels or any(level.cells < 1 for level in self.levels):
             raise ValueError("a head needs at least one class, bin, level and cell")
+        if self.conf is not None and not 0 <= self.conf <= 1:
+            raise ValueError("a score threshold must be from 0 to 1")
         if self.bins > 1 and self.coding != "ltrb":
             raise ValueError("only ltrb boxes can have bins")
         if self.activation == "softmax" and any(level.objectness for level in self.levels):

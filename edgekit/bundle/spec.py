@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from edgekit.bundle.head import Head
 from edgekit.bundle.recipe import Recipe
+from edgekit.defaults import CONF_THRESHOLD
 
 MAX_BATCH = 64
 
@@ -216,6 +217,11 @@ class ModelSpec:
     def head(self) -> Head | None:
         """The detection head that edgekit decodes, if there is one."""
         return self.output.head if isinstance(self.output, DetectionOutput) else None
+
+    @property
+    def conf(self) -> float:
+        """The score that a detection must exceed, unless the caller gives another."""
+        return CONF_THRESHOLD if not self.head or self.head.conf is None else self.head.conf
 
     def with_recipes(self, recipes: Iterable[Recipe]) -> "ModelSpec":
         """Return a copy in which these recipes replace the inputs of the same names."""

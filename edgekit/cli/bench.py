@@ -9,7 +9,6 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.parameters import AsJson, Conf, Device, Model
-from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def command(
     deadline: Annotated[
         float | None, typer.Option(metavar="MS", min=0.01, help="For counting cameras. Default: one frame's time.")
     ] = None,
-    conf: Conf = CONF_THRESHOLD,
+    conf: Conf = None,
     device: Device = "auto",
     compare: Annotated[Path | None, typer.Option(metavar="FILE", help="An earlier run's JSON, to show beside.")] = None,
     as_json: AsJson = False,
@@ -51,7 +50,7 @@ def command(
     earlier = BenchReport.read(compare) if compare else None
     with _open_runner(model, conf, device) as runner, console.progress_bar() as progress:
         frames = load_frames(runner.bundle.manifest.spec, source, size, console.note)
-        settings = {"model": model, "source": source or "generated frames", "conf": conf}
+        settings = {"model": model, "source": source or "generated frames", "conf": runner.options.conf}
         report = measure(runner, frames, runs, fps, seconds, progress, deadline, **settings)
     if as_json:
         console.print_json(asdict(report))
@@ -59,7 +58,7 @@ def command(
         _print(report, earlier)
 
 
-def _open_runner(model: str, conf: float, device: str) -> "FrameRunner[Any]":
+def _open_runner(model: str, conf: float | None, device: str) -> "FrameRunner[Any]":
     from edgekit.api import runners
     from edgekit.runtime.loading import open_bundle
     from edgekit.runtime.runner import FrameRunner

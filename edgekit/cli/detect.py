@@ -10,7 +10,7 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.parameters import Conf, Device, Model
-from edgekit.defaults import CONF_THRESHOLD, MAX_DETECTIONS
+from edgekit.defaults import MAX_DETECTIONS
 from edgekit.errors import InputError
 from edgekit.progress import silent
 
@@ -25,7 +25,7 @@ _DECODER = "auto: GStreamer on a Jetson, and FFmpeg elsewhere."
 def command(
     model: Model,
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCES)],
-    conf: Conf = CONF_THRESHOLD,
+    conf: Conf = None,
     iou: Annotated[float | None, typer.Option(help="The overlap at which NMS drops a box.")] = None,
     max_det: Annotated[int, typer.Option(help="The most detections in one frame.")] = MAX_DETECTIONS,
     classes: Annotated[str | None, typer.Option(metavar="A,B", help="Only these classes, by name or id.")] = None,

@@ -7,21 +7,20 @@ import typer
 
 from edgekit.cli import console
 from edgekit.cli.parameters import BundlePath, Conf
-from edgekit.defaults import CONF_THRESHOLD
 
 
 def command(
     bundle: BundlePath,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],
     target: Annotated[str, typer.Option("--for", metavar="triton|deepstream", help="What will run it.")] = "triton",
-    conf: Conf = CONF_THRESHOLD,
+    conf: Conf = None,
 ) -> None:
     """Write a self-contained ONNX model, as a Triton model repository or with a DeepStream configuration."""
     from edgekit.arguments import fraction
     from edgekit.bundle import with_one_version
     from edgekit.serving.packaging import package
 
-    conf = fraction("--conf", conf)
+    conf = None if conf is None else fraction("--conf", conf)
     opened, (graph, checked) = with_one_version(bundle, lambda one: (one, package(one, target.lower(), output, conf)))
     recipe = opened.manifest.spec.recipes[0]
     fit = recipe.fit if recipe.fit == "stretch" else f"{recipe.fit}, padded with {recipe.pad}"

@@ -10,5 +10,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A bundle, or an ONN
 Device = Annotated[
     str, typer.Option(metavar="auto|cpu|cuda|dla:N", help="auto: the GPU, or the CPU where there is none.")
 ]
-Conf = Annotated[float, typer.Option(help="The confidence that a detection must exceed, from 0 to 1.")]
+Conf = Annotated[
+    float | None, typer.Option(help="The confidence that a detection must exceed. Default: 0.25, or the model's own.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object.")]

@@ -49,6 +49,7 @@ class ActiveModel(Generic[Result]):
     graph: GraphVariant
     device: str
     pipeline: Pipeline[Result]
+    options: CallOptions  # of a plain call
     fitted_frame: tuple[int, int] | None  # None once another shape has been logged
 
     def sample(self, source: Any, color: str) -> CheckedSample:
@@ -102,7 +103,6 @@ class Runner(Generic[Result]):
     """Runs the bundles of one task. Any thread may call it, and `with` closes it."""
 
     _task_type: type[Task[Result]]
-    _options = CallOptions()
     _decode: DecodeFunction | None = None
     _closed = False
 
@@ -197,8 +197,12 @@ class Runner(Generic[Result]):
 
     def _new_model(self, bundle: Bundle) -> ActiveModel[Result]:
         task = self._new_task(bundle)
-        loaded = load(bundle, self._backend, task, self._options, self._build)
-        return ActiveModel(bundle, task.spec, loaded.graph, loaded.device, loaded.pipeline, task.spec.frame)
+        options = self._options_for(task.spec)
+        loaded = load(bundle, self._backend, task, options, self._build)
+        return ActiveModel(bundle, task.spec, loaded.graph, loaded.device, loaded.pipeline, options, task.spec.frame)
+
+    def _options_for(self, spec: ModelSpec) -> CallOptions:
+        return CallOptions()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -221,7 +225,8 @@ class FrameRunner(Runner[Result]):
     @property
     def options(self) -> CallOptions:
         """The settings of a plain call, with the model's own filled in."""
-        return self._options.for_head(self._model.spec.head)
+        model = self._model
+        return model.options.for_head(model.spec.head)
 
     @overload
     def __call__(self, frame: Frames, color: str = ...) -> list[Result]: ...
@@ -242,7 +247,7 @@ class FrameRunner(Runner[Result]):
             InferenceError: The network failed, or gave NaN or infinite values.
             EdgekitError: The runner is closed, or was made before a fork.
         """
-        return self._submit(self._usable_model(), frame, color, self._options).result()
+        return self._submit(self._usable_model(), frame, color).result()
 
     @overload
     def submit(self, frame: Frames, color: str = ...) -> Pending[list[Result]]: ...
@@ -252,7 +257,7 @@ class FrameRunner(Runner[Result]):
 
     def submit(self, frame: Any, color: str = "bgr") -> Pending[Result] | Pending[list[Result]]:
         """Start what a call does, and return at once. Two batches can be under way; a third waits for the first."""
-        return self._submit(self._usable_model(), frame, color, self._options)
+        return self._submit(self._usable_model(), frame, color)
 
     def input_buffer(self, shape: Sequence[int]) -> NDArray[np.uint8]:
         """Allocate memory to decode frames into, which a GPU reads with no copy.
@@ -266,14 +271,14 @@ class FrameRunner(Runner[Result]):
     def stage_times(self, frame: Any, color: str = "bgr", runs: int = 100) -> dict[str, list[float]]:
         """Run one frame `runs` times, and return the seconds that each stage took, run by run."""
         model = self._usable_model()
-        return model.pipeline.stage_times(model.sample(frame, color), self._options, runs)
+        return model.pipeline.stage_times(model.sample(frame, color), model.options, runs)
 
     def _submit(
-        self, model: ActiveModel[Result], frame: Any, color: str, options: CallOptions
+        self, model: ActiveModel[Result], frame: Any, color: str, options: CallOptions | None = None
     ) -> Pending[Result] | Pending[list[Result]]:
         many = isinstance(frame, list | tuple)
         submitted = [
-            model.pipeline.submit([model.sample(one, color) for one in batch], options)
+            model.pipeline.submit([model.sample(one, color) for one in batch], options or model.options)
             for batch in batches(frame if many else [frame], model.spec.batch)
         ]
 

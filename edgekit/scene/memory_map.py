@@ -87,7 +87,7 @@ class MemoryMap:
         found = self.update(detector.candidates(frame, color, options.conf / self._boost), pose)
         found = found[found.confidence > options.conf]
         candidates = Candidates(found.xyxy, found.confidence, found.class_id)
-        survivors = suppress(candidates, options.iou, options.max_det + 1, found.xyxyxyxy)
+        survivors = suppress(candidates, options.iou, options.max_det + 1, found.xyxyxyxy, options.class_agnostic)
         found = found[survivors[: options.max_det]]
         return replace(found, truncated=found.truncated or len(survivors) > len(found))
 

@@ -16,7 +16,6 @@ from edgekit.bundle import Bundle, GraphVariant, ModelSpec
 from edgekit.bundle.writer import publishing, writing
 from edgekit.compare.selftest import SelfTest
 from edgekit.compiler.network import Network
-from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import BundleError, InputError, VerificationError
 from edgekit.runtime.preprocess import feed_of
 from edgekit.runtime.verification import read_self_test
@@ -33,7 +32,7 @@ _DEEPSTREAM_MODES = {"fp32": 0, "fp16": 2}
 _NMS, _NO_CLUSTERING = 2, 4
 
 
-def package(bundle: Bundle, target: str, output: Path, conf: float = CONF_THRESHOLD) -> tuple[GraphVariant, int]:
+def package(bundle: Bundle, target: str, output: Path, conf: float | None = None) -> tuple[GraphVariant, int]:
     """Write a new folder for Triton or DeepStream. Return the graph variant in it, and how many boxes were checked."""
     spec = bundle.manifest.spec
     if target not in ("triton", "deepstream"):
@@ -55,9 +54,12 @@ def package(bundle: Bundle, target: str, output: Path, conf: float = CONF_THRESH
     network = graphs.parse(bundle.read(graph.file))
     candidates = build_serving_model(network, spec, None)
     boxes_checked = _check(candidates, Network(network, spec), read_self_test(bundle))
+    conf = spec.conf if conf is None else conf
     if target == "triton":
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle.path.stem)
         files = _triton_files(name, build_serving_model(network, spec, conf), spec)
+    elif spec.head.class_agnostic:  # DeepStream's own NMS works within each class
+        files = _deepstream_files(build_serving_model(network, spec, conf), spec, graph, conf)
     else:
         files = _deepstream_files(candidates, spec, graph, conf)
     with publishing(output) as draft, writing(output):
@@ -112,7 +114,7 @@ def _triton_files(name: str, model: ir.Model, spec: ModelSpec) -> dict[str, byte
 
 def _deepstream_files(model: ir.Model, spec: ModelSpec, graph: GraphVariant, conf: float) -> dict[str, bytes]:
     assert spec.head
-    recipe, iou = spec.recipes[0], spec.head.iou
+    recipe, iou = spec.recipes[0], None if spec.head.class_agnostic else spec.head.iou
     precision = "fp32" if graph.precision == "fp32" or graph.needs_fp32 else "fp16"
     lines = [
         "[property]",

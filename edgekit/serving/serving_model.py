@@ -116,8 +116,10 @@ def _best(op: Builder, head: Head, scores: Value, boxes: Value) -> tuple[list[Va
 
 def _suppress(op: Builder, head: Head, results: list[Value], conf: float, rows: int) -> list[Value]:
     scores, classes, boxes = results
-    own_class = op.to_float(op.Equal(op.Unsqueeze(classes, [1]), np.arange(head.classes, dtype=float)[:, None]))
-    by_class = op.Mul(own_class, op.Unsqueeze(scores, [1]))
+    by_class = op.Unsqueeze(scores, [1])
+    if not head.class_agnostic:
+        own_class = op.Equal(op.Unsqueeze(classes, [1]), np.arange(head.classes, dtype=float)[:, None])
+        by_class = op.Mul(op.to_float(own_class), by_class)
     kept = op.Gather(op.NonMaxSuppression(boxes, by_class, [rows], [head.iou], [float(conf)]), [0, 2], axis=1)
     survivors = op.ScatterND(op.Mul(scores, 0.0), kept, op.GatherND(scores, kept))
     best, order = op.node("TopK", [survivors, [rows]], 2)

@@ -39,6 +39,7 @@ class CallOptions(NamedTuple):
     multi_label: bool = False
     classes: tuple[int, ...] | None = None
     suppress: bool = True  # False: skip NMS
+    class_agnostic: bool | None = None  # None: the head's own
 
     def for_head(self, head: Head | None) -> "CallOptions":
         """Return these options with the head's own settings filled in. Afterwards `iou=None` means no NMS."""
@@ -50,6 +51,7 @@ class CallOptions(NamedTuple):
             iou=iou,
             max_det=min(self.max_det, head.top_k or self.max_det),
             multi_label=self.multi_label if head.multi_label is None else head.multi_label,
+            class_agnostic=head.class_agnostic if self.class_agnostic is None else self.class_agnostic,
         )
 
 

@@ -40,7 +40,7 @@ HEAD = _record(
 )
 SUPPRESSION = _record(
     ("u8", "jobs boxes keys kept_boxes kept_classes kept_places"),
-    ("i4", "cells key_capacity classes room"),  # room: the most detections that a result holds
+    ("i4", "cells key_capacity classes room groups"),  # room: the most detections that a result holds
     ("f4", "top_score"),
 )
 EXTRA_LEVEL = _record((SPAN, "extra"), ("i4", "cells_before cells columns"), ("f4", "stride_x stride_y"))

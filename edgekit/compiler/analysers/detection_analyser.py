@@ -63,8 +63,7 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
 
     def network_of(cut: CutGraph, size: Size) -> Network:
         head = cut.candidates[choice.position].head if cut.candidates else None
-        if head and (iou := settings.iou or source.plugin_iou):
-            head = replace(head, iou=iou)
+        head = head and replace(head, **source.plugin_nms | settings.nms)
         recipes, output = build_recipes(source.inputs, recipe.settings, size), DetectionOutput(head, names)
         return Network(
             cut.model, ModelSpec(recipes, output, provisional.batch, origins, scaling=options.scaling), decode

@@ -3,6 +3,7 @@
 This needs no frames and no trained weights, and it works through any top-k or NMS in the graph.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,10 +18,15 @@ from edgekit.compiler.heads.extra_channels import decode_as_exported
 from edgekit.compiler.heads.family import tensors_of
 from edgekit.compiler.network import Network
 from edgekit.compiler.preprocessing.recipe_settings import Size
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import InferenceError
 from edgekit.tasks.detection.decode import Floats, level_boxes, level_scores, table_of
+from edgekit.tasks.task import DEFAULT_IOU
 
 _SATURATED_LOGIT = 20.0
+_INJECTED_SCORES = (0.93, 0.97)  # above any threshold that a graph is likely to have
+_HIGHER_SCORE, _CERTAIN = 0.99, 1 - 1e-6
+_THRESHOLD_STEP = 0.001
 _SCORE_TOLERANCE = 2e-5
 _PIXEL_TOLERANCE = 0.02
 _EXTRA_TOLERANCE = 2e-3
@@ -47,7 +53,7 @@ class DecodeVerifier:
         self._random = np.random.default_rng(0)
 
     def verify(self, head: Head) -> Head | None:
-        """Return the head with the graph's anchors and NMS or top-k, or None if the graph decodes otherwise."""
+        """Return the head with the graph's anchors, threshold and NMS or top-k, or None if it decodes otherwise."""
         levels: list[Level] = []
         length = 0
         for level in head.levels:
@@ -60,13 +66,39 @@ class DecodeVerifier:
                     return None
             levels.append(level)
         head = replace(head, levels=tuple(levels))
+        head = replace(head, conf=self._threshold(head))
         # No operator suppresses oriented boxes, so a graph that does compares their overlaps with a threshold itself.
         if "NonMaxSuppression" in self._trace.operators or (head.oriented and self._trace.operators & _COMPARING):
-            return replace(head, iou=self._trace.nms_iou or head.iou or 0.7)
+            iou = self._trace.nms_iou or head.iou or DEFAULT_IOU
+            return replace(head, iou=iou, class_agnostic=self._suppresses_across_classes(head))
         if not self._trace.selected or (head.iou and length >= head.cells):
             return head
         runner_up = self._inject(head, levels[0], 0, outscored=True) if head.classes > 1 else None
         return replace(head, iou=None, top_k=length, multi_label=bool(runner_up and self._table_length(runner_up)))
+
+    def _threshold(self, head: Head) -> float | None:
+        """Find by bisection the score that the graph requires of an object, if that is above edgekit's usual one."""
+
+        def is_kept(score: float) -> bool:
+            return bool(self._table_length(self._inject(head, head.levels[0], 0, score=score)))
+
+        low, high = CONF_THRESHOLD + _THRESHOLD_STEP, _INJECTED_SCORES[1]
+        if is_kept(low):
+            return None
+        while high - low > _THRESHOLD_STEP / 4:
+            middle = (low + high) / 2
+            low, high = (low, middle) if is_kept(middle) else (middle, high)
+        return round(high, 3)
+
+    def _suppresses_across_classes(self, head: Head) -> bool:
+        """Tell whether an object is dropped where the next cell gives the same box, a higher score and another class."""
+        level = head.levels[0]
+        if head.classes == 1 or level.columns < 3:
+            return False
+        cell, (own, neighbours) = _middle_cell(level), self._coinciding_boxes(head, level)
+        alone = self._inject(head, level, 0, cell, box=own)
+        beside_another = self._inject(head, level, 0, cell, box=own, neighbours_box=neighbours)
+        return bool(self._table_length(alone)) and not self._table_length(beside_another)
 
     def _table_length(self, injection: _Injection) -> int:
         """Return the length of the output table that holds the object's box, or 0 if none does."""
@@ -79,8 +111,8 @@ class DecodeVerifier:
 
     def _fit_anchor(self, head: Head, level: Level) -> tuple[float, float] | None:
         """Find a level's anchor from the size that the graph gives to a box of known channels."""
-        middle = level.rows // 2 * level.columns + level.columns // 2
-        probe, rows, _ = self._inject(head, replace(level, anchor=(_PROBE_ANCHOR, _PROBE_ANCHOR)), 0, middle)
+        with_probe = replace(level, anchor=(_PROBE_ANCHOR, _PROBE_ANCHOR))
+        probe, rows, _ = self._inject(head, with_probe, 0, _middle_cell(level))
         for row, _ in rows:
             boxes = self._boxes_in(row)
             centred = np.abs(boxes[:, :2] + boxes[:, 2:] - probe[:2] - probe[2:]).max(axis=1) < _PIXEL_TOLERANCE
@@ -101,25 +133,40 @@ class DecodeVerifier:
         return np.concatenate([boxes, boxes * self._frame])
 
     def _inject(
-        self, head: Head, level: Level, class_id: int, cell: int | None = None, outscored: bool = False
+        self,
+        head: Head,
+        level: Level,
+        class_id: int,
+        cell: int | None = None,
+        *,
+        score: float | None = None,
+        box: NDArray[Any] | None = None,
+        outscored: bool = False,
+        neighbours_box: NDArray[Any] | None = None,
     ) -> _Injection:
-        """Run the decode subgraph on tensors with one object. If `outscored`, another class scores higher."""
+        """Run the decode subgraph on tensors with one object, whose score and box channels are random unless given.
+
+        The next class scores higher in the same cell if `outscored`, and in the next cell if that is given a box.
+        """
         cells = np.array([self._random.integers(level.cells) if cell is None else cell])
         raw = self._background_only(head)
 
-        def put(span: Span, channel: int, values: Any) -> None:
+        def put(span: Span, channel: int, values: Any, step: int = 0) -> None:
             start = span.channel + channel
-            table_of(raw[span.output], span)[start : start + np.size(values), span.cell + cells[0]] = values
+            table_of(raw[span.output], span)[start : start + np.size(values), span.cell + cells[0] + step] = values
 
-        high = self._random.uniform(0.75, 0.9, 2).tolist()
-        if head.activation != "none":
-            high = [np.log(score / (1 - score)) + _SATURATED_LOGIT * (head.activation == "softmax") for score in high]
-        put(level.box, 0, self._box_channels(head, level))
-        put(level.scores, class_id, high[0])
+        def put_object(step: int, box: NDArray[Any], class_id: int, score: float, objectness: float) -> None:
+            put(level.box, 0, box, step)
+            put(level.scores, class_id, _raw_score(head, score), step)
+            if level.objectness:
+                put(level.objectness, 0, _raw_score(head, objectness), step)
+
+        own_scores = self._random.uniform(*_INJECTED_SCORES, 2).tolist() if score is None else (score, _CERTAIN)
+        put_object(0, self._box_channels(head, level) if box is None else box, class_id, *own_scores)
         if outscored:
-            put(level.scores, class_id + 1, high[0] + 0.05)
-        if level.objectness:
-            put(level.objectness, 0, high[1])
+            put(level.scores, class_id + 1, _raw_score(head, own_scores[0]) + 0.02)
+        if neighbours_box is not None:
+            put_object(1, neighbours_box, class_id + 1, _HIGHER_SCORE, _CERTAIN)
         extra = self._random.uniform(0.3, 1.2, head.extras.channels).astype(np.float32) if head.extras else None
         if level.extra:
             put(level.extra, 0, extra)
@@ -157,6 +204,19 @@ class DecodeVerifier:
             return share * self._frame / (level.stride * 2)
         return self._random.uniform(0.3, 1.2, 4) * (-1 if head.coding == "yolov5" else 1)
 
+    def _coinciding_boxes(self, head: Head, level: Level) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return the box channels with which a cell and its right neighbour give one box."""
+        if head.coding == "ltrb":
+            sides = np.array([(1, 1, 2, 1), (2, 1, 1, 1)])
+            both = _SATURATED_LOGIT * np.eye(head.bins)[sides].reshape(2, -1) if head.bins > 2 else sides
+        elif head.coding == "yolov5":
+            both = np.array([(math.log(3), 0, 0, 0), (-math.log(3), 0, 0, 0)])
+        elif head.coding == "yolox":
+            both = np.array([(1, 0, 1, 1), (0, 0, 1, 1)])
+        else:
+            both = np.stack([self._box_channels(head, level)] * 2)
+        return both[0], both[1]
+
     def _one_image(self, name: str) -> Floats:
         value = self._trace.values[name]
         return value[0] if value.ndim > 2 else value
@@ -178,6 +238,17 @@ class DecodeVerifier:
             if table.ndim == 2:
                 tables += [table, table.T]
         return tables
+
+
+def _middle_cell(level: Level) -> int:
+    return level.rows // 2 * level.columns + level.columns // 2
+
+
+def _raw_score(head: Head, score: float) -> float:
+    """Return the value of a class channel that gives this score, where the others are as `_background_only` has them."""
+    if head.activation == "none":
+        return score
+    return math.log(score / (1 - score)) + _SATURATED_LOGIT * (head.activation == "softmax")
 
 
 def _rows_with(tables: list[Floats], scores: Floats, class_id: int, labelled: bool) -> Iterator[tuple[Floats, int]]:

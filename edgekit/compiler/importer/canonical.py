@@ -1,10 +1,13 @@
 """Bringing a graph to what the compiler works on: sorted, FP32, opset 17 or later, with constants as initializers."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from edgekit import graphs
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import ModelError, option
 from edgekit.layers import variants
 
@@ -48,20 +51,36 @@ def refuse_integer_operators(model: ir.Model) -> None:
         )
 
 
-def cut_nms_plugin(model: ir.Model) -> tuple[ir.Model, float | None]:
-    """Return the graph up to the boxes and scores that a TensorRT NMS plugin takes, and that plugin's IoU threshold."""
+def cut_nms_plugin(model: ir.Model) -> tuple[ir.Model, dict[str, Any]]:
+    """Return the graph up to the boxes and scores that a TensorRT NMS plugin takes, and its settings as `Head` fields.
+
+    The scores leave out the plugin's background class, if it has one.
+    """
     plugin = next((node for node in model.graph if node.op_type in _NMS_PLUGINS), None)
     if plugin is None:
-        return model, None
+        return model, {}
     if len(plugin.inputs) != 2:
         raise ModelError(f"The model's {plugin.op_type} node also decodes its boxes. Export the model without NMS.")
-    settings, model = graphs.attributes_of(plugin), graphs.extract(model, graphs.inputs_of(plugin))
+    attributes, model = graphs.attributes_of(plugin), graphs.extract(model, graphs.inputs_of(plugin))
+
+    def setting(efficient_name: str, batched_name: str, default: float) -> float:
+        return round(float(attributes.get(efficient_name, attributes.get(batched_name, default))), 4)
+
     outputs = model.graph.outputs
-    if settings.get("score_activation"):
-        outputs[1] = graphs.add_node(model.graph, f"{outputs[1].name}.activated", "Sigmoid", [outputs[1]])
+    op = graphs.NodeBuilder(outputs[1])
+    if attributes.get("score_activation"):
+        outputs[1] = op.Sigmoid(outputs[1])
+    if (background := int(setting("background_class", "backgroundLabelId", -1))) >= 0:
+        before, after = (op.Slice(outputs[1], [a], [b], [-1]) for a, b in ((0, background), (background + 1, 2**31)))
+        outputs[1] = op.Concat(before, after, axis=-1)
     for value in outputs:
         value.type = ir.TensorType(ir.DataType.FLOAT)
-    return model, round(float(settings.get("iou_threshold", settings.get("iouThreshold", 0.5))), 4)
+    conf = setting("score_threshold", "scoreThreshold", 0)
+    return graphs.finish(model), {
+        "iou": setting("iou_threshold", "iouThreshold", 0.5),
+        "conf": conf if conf > CONF_THRESHOLD else None,
+        "class_agnostic": bool(attributes.get("class_agnostic")),
+    }
 
 
 def widen_to_fp32(model: ir.Model) -> None:

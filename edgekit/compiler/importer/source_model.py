@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -57,7 +57,7 @@ class SourceModel:
     sha256: str
     metadata: dict[str, str]
     inputs: tuple[ImageInput, ...]  # none where the task takes no images
-    plugin_iou: float | None  # of the TensorRT NMS plugin that was cut away
+    plugin_nms: dict[str, Any]  # the settings of a TensorRT NMS plugin that was cut away, as fields of `Head`
     at_own_opset: ir.Model | None = field(repr=False)  # where the opset was upgraded, the graph before that
 
     @property
@@ -100,13 +100,13 @@ def read_source(
         )
     with explaining_invalid_graph(name):
         canonical.refuse_integer_operators(file.model)
-        graph, plugin_iou = canonical.cut_nms_plugin(file.model) if rules.cuts_nms_plugin else (file.model, None)
+        graph, plugin_nms = canonical.cut_nms_plugin(file.model) if rules.cuts_nms_plugin else (file.model, {})
         canonical.widen_to_fp32(graph)
         inputs = _image_inputs(graph) if rules.takes_images else ()
         upgraded = canonical.upgrade_opset(graph)
     digest = sha256(f"{file.sha256}{hub_metadata}".encode()) if hub_metadata else file.sha256
     metadata = hub_metadata | file.metadata
-    return SourceModel(name, upgraded, digest, metadata, inputs, plugin_iou, None if upgraded is graph else graph)
+    return SourceModel(name, upgraded, digest, metadata, inputs, plugin_nms, None if upgraded is graph else graph)
 
 
 def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:

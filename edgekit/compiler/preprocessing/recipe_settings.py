@@ -111,6 +111,8 @@ class RecipeSettings(Struct, frozen=True, forbid_unknown_fields=True):
     names: tuple[str, ...] | None = None
     anchors: tuple[tuple[Positive, ...], ...] | None = None
     iou: Annotated[float, Meta(gt=0, le=1)] | None = None
+    conf: Annotated[float, Meta(ge=0, le=1)] | None = None
+    class_agnostic: bool | None = None
     head: HeadSettings | None = None
     other_inputs: "tuple[RecipeSettings, ...] | None" = None  # where a second or later image's recipe differs
 
@@ -123,6 +125,11 @@ class RecipeSettings(Struct, frozen=True, forbid_unknown_fields=True):
     def known(self) -> dict[str, Any]:
         """The settings that have a value."""
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+
+    @property
+    def nms(self) -> dict[str, Any]:
+        """The known settings that are also fields of `Head`, and replace the model's own."""
+        return {name: value for name, value in self.known.items() if name in ("iou", "conf", "class_agnostic")}
 
     def over(self, other: "RecipeSettings") -> "RecipeSettings":
         """Return these settings, with the other's values where these have none."""

@@ -145,6 +145,7 @@ class DetectionStage:
             records.SUPPRESSION,
             **shared,
             room=self.capacity,
+            groups=1 if options.class_agnostic else head.classes,
             top_score=math.inf if head.activation == "none" else 1,
         )
 

@@ -67,7 +67,7 @@ class DetectionComparator(Comparator[Detections, DetectionDigest]):
         likely, corners, shapes = _select(candidates, rows), None, None
         if head and head.oriented and cells is not None:
             corners = corners_of(head, gather(outputs, self.spec, cells[rows], likely.xyxy))
-        kept = suppress(likely, options.iou, _MAX_FOUND, corners)
+        kept = suppress(likely, options.iou, _MAX_FOUND, corners, options.class_agnostic)
         if head and cells is not None:
             shapes = head, gather(outputs, self.spec, cells[rows[kept]], likely.xyxy[kept])
         return DetectionDigest(_select(likely, kept), _select(candidates, best), shapes)

@@ -1,4 +1,4 @@
-"""Exact greedy non-maximum suppression within each class, in FP32."""
+"""Exact greedy non-maximum suppression, within each class or across them, in FP32."""
 
 import math
 from collections.abc import Iterator
@@ -20,11 +20,19 @@ def iou(first: Floats, second: Floats) -> Floats:
     return np.divide(shared, np.maximum(union, np.float32(1e-12)))
 
 
-def suppress(candidates: Candidates, threshold: float | None, limit: int, corners: Floats | None = None) -> Indices:
+def suppress(
+    candidates: Candidates,
+    threshold: float | None,
+    limit: int,
+    corners: Floats | None = None,
+    class_agnostic: bool | None = False,
+) -> Indices:
     """Run NMS, and return the rows of the best `limit` survivors, best first. With `corners`, boxes are oriented."""
     order = (-candidates.confidence).argsort(kind="stable")
     if threshold is None or len(order) < 2:
         return order[:limit]
+    if class_agnostic:
+        candidates = candidates._replace(class_id=np.zeros_like(candidates.class_id))
     if corners is not None:
         return _RotatedSuppression(candidates, threshold, corners).best_survivors(order, limit)
     return _Suppression(candidates, threshold).best_survivors(order, limit)

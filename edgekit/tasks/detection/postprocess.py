@@ -31,7 +31,7 @@ def postprocess(
     if cells is not None and spec.head and spec.head.oriented:
         corners = corners_of(spec.head, gather(outputs, spec, cells, candidates.xyxy))
     # One more than the limit shows whether anything was cut.
-    survivors = suppress(candidates, options.iou, options.max_det + 1, corners)
+    survivors = suppress(candidates, options.iou, options.max_det + 1, corners, options.class_agnostic)
     kept = survivors[: options.max_det]
     xyxy = candidates.xyxy[kept]
     if frame_size:

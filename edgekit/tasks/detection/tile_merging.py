@@ -28,19 +28,22 @@ class _Sightings(NamedTuple):
     cut: NDArray[np.bool_]  # for each object, whether a seam cuts it in every view
 
 
-def merge_tiles(parts: Sequence[Detections], regions: Sequence[Region], max_det: int, match: float) -> Detections:
+def merge_tiles(
+    parts: Sequence[Detections], regions: Sequence[Region], max_det: int, match: float, class_agnostic: bool = False
+) -> Detections:
     """Return one box for each object, from each region's detections in the frame's pixels.
 
     An object takes its best confidence, and the box of the best region that saw all of it. Where none did, its pieces
     are joined. Boxes of one region have been through NMS, and are never taken for one object. A fragment of a
-    larger object is dropped. Boxes of two regions are one object where their IoU is above `match`.
+    larger object is dropped. Boxes of two regions are one object where their IoU is above `match`, and their
+    classes are the same or do not count.
     """
     found = Detections.concatenate(parts)
     region = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     limits = _limits(found.xyxy, region, regions)
     cut = np.isfinite(limits).max(axis=1)
     order = np.lexsort((-found.confidence, cut))
-    touching = np.hstack([np.empty((2, 0), np.int64), *_touching(found, region)])
+    touching = np.hstack([np.empty((2, 0), np.int64), *_touching(found, region, class_agnostic)])
     leader = _leaders(order, region, cut, *_matches(found, touching, limits, match))
 
     confidence, xyxy = found.confidence.copy(), found.xyxy.copy()
@@ -81,14 +84,15 @@ def _matches(found: Detections, touching: Indices, limits: Floats, threshold: fl
     return first[closest], second[closest]
 
 
-def _touching(found: Detections, region: Indices) -> Iterator[NDArray[Any]]:
+def _touching(found: Detections, region: Indices, class_agnostic: bool) -> Iterator[NDArray[Any]]:
     """Yield the pairs of rows of one class and two regions whose boxes intersect, a block of rows at a time."""
     left, top, right, bottom = found.xyxy.T.copy()
+    class_id = np.zeros_like(found.class_id) if class_agnostic else found.class_id
     for start in range(0, len(found), _BLOCK):
         rows = slice(start, start + _BLOCK)
         beside = (left < right[rows].max()) & (right > left[rows].min()) & (region > region[start])
         near = np.flatnonzero(beside & (top < bottom[rows].max()) & (bottom > top[rows].min()))
-        pairs = (found.class_id[rows, None] == found.class_id[near]) & (region[rows, None] < region[near])
+        pairs = (class_id[rows, None] == class_id[near]) & (region[rows, None] < region[near])
         for low, high in ((left, right), (top, bottom)):
             pairs &= (low[rows, None] < high[near]) & (high[rows, None] > low[near])
         ours, theirs = np.nonzero(pairs)

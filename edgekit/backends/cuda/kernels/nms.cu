@@ -1,5 +1,5 @@
-// Exact greedy NMS within each class. One block takes an image's candidates best first, a chunk at a time, and
-// stops as soon as the result is full. Keys are unique, so the order in which threads run changes nothing.
+// Exact greedy NMS. One block takes an image's candidates best first, a chunk at a time, and stops as soon as the
+// result is full. Keys are unique, so the order in which threads run changes nothing.
 
 constexpr int CHUNK = 1024;  // also the block's size
 constexpr int WARPS = CHUNK / 32;
@@ -13,6 +13,7 @@ struct Suppression {
     int* kept_classes;
     int* kept_places;  // null unless the survivors' extra channels are gathered
     int cells, key_capacity, classes, room;  // room: for this many detections an image
+    int groups;  // boxes suppress each other if their class ids are equal modulo this: `classes`, or 1 for any class
     float top_score;
 };
 
@@ -106,7 +107,7 @@ __device__ __forceinline__ void suppress_shapes(const Suppression& nms, ShapeOf 
             bool covered = false;
             if (suppressing && kept) {
                 Shape box = shape_at(key);
-                int class_id = place_of(key) % nms.classes;
+                int class_id = place_of(key) % nms.groups;
 #pragma unroll 4
                 for (int other = 0; other < kept; other++)
                     if (kept_classes[other] == class_id) covered |= overlap(kept_boxes[other], box, iou);
@@ -122,7 +123,7 @@ __device__ __forceinline__ void suppress_shapes(const Suppression& nms, ShapeOf 
             int rank = 0;
 #pragma unroll 8
             for (int other = 0; other < size; other++) rank += standing[other] > key;
-            gathered[rank] = key, boxes[rank] = box, classes[rank] = place_of(key) % nms.classes;
+            gathered[rank] = key, boxes[rank] = box, classes[rank] = place_of(key) % nms.groups;
         }
         __syncthreads();
 
@@ -154,8 +155,9 @@ __device__ __forceinline__ void suppress_shapes(const Suppression& nms, ShapeOf 
         }
         if (row < limit) {
             kept_boxes[row] = box, kept_classes[row] = class_id;
-            write_detection(job, nms.room, row, upright(box), class_id, score_of(gathered[thread]));
-            if (HAS_EXTRAS) nms.kept_places[image * nms.room + row] = place_of(gathered[thread]) / nms.classes;
+            uint64 key = gathered[thread];
+            write_detection(job, nms.room, row, upright(box), place_of(key) % nms.classes, score_of(key));
+            if (HAS_EXTRAS) nms.kept_places[image * nms.room + row] = place_of(key) / nms.classes;
         }
         __syncthreads();
     }
