@@ -68,6 +68,8 @@ def _spec_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:
 
     if head := spec.head:
         nms = "no NMS" if head.iou is None else marked("iou", f"NMS at IoU {head.iou:g}")
+        nms += " across classes" * head.class_agnostic
+        nms += "" if head.conf is None else f", {marked('conf', f'scores above {head.conf:g}')}"
         anchors = f", {marked('anchors', 'anchors')}" * ("anchors" in spec.origins)
         yield "Head", f"{head.family}: {head.cells:,} candidate boxes{anchors}, {nms}"
         if head.extras:

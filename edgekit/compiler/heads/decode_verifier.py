@@ -91,7 +91,7 @@ class DecodeVerifier:
         return round(high, 3)
 
     def _suppresses_across_classes(self, head: Head) -> bool:
-        """Tell whether an object is dropped where the next cell gives the same box, a higher score and another class."""
+        """Tell whether an object is dropped where the next cell has its box, a higher score and another class."""
         level = head.levels[0]
         if head.classes == 1 or level.columns < 3:
             return False
@@ -245,7 +245,7 @@ def _middle_cell(level: Level) -> int:
 
 
 def _raw_score(head: Head, score: float) -> float:
-    """Return the value of a class channel that gives this score, where the others are as `_background_only` has them."""
+    """Return the value of a class channel that gives this score, beside those that `_background_only` sets."""
     if head.activation == "none":
         return score
     return math.log(score / (1 - score)) + _SATURATED_LOGIT * (head.activation == "softmax")

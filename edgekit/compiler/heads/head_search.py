@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace, cut_
 from edgekit.compiler.heads.decode_verifier import DecodeVerifier
 from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
 from edgekit.compiler.heads.families import FAMILIES
+from edgekit.compiler.heads.families.anchor_based import by_objectness_alone, class_is_certain
 from edgekit.compiler.heads.family import (
     Anchors,
     HeadCandidate,
@@ -93,7 +95,8 @@ def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
     ]
     heads += [oriented for head in heads for oriented in oriented_heads(trace, head)]
     if not (verified := next(filter(None, map(verifier.verify, heads)), None)):
-        return []
+        by_objectness = filter(None, map(verifier.verify, filter(None, map(by_objectness_alone, heads))))
+        return [HeadCandidate(head) for head in islice(by_objectness, 1)]
     others = (head for head in heads if set(tensors_of(head)).isdisjoint(tensors_of(verified)))
     if any(map(verifier.verify, others)):
         raise ModelError(
@@ -104,7 +107,10 @@ def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
         verified = next(filter(None, map(verifier.verify, mask_and_keypoint_heads(trace, verified))), verified)
     if verified.iou is None and verified.bins == 16:  # YOLOv8's maps, with a top-k in place of NMS
         verified = replace(verified, family="YOLOv10")
-    return [HeadCandidate(verified, drops_outputs=not _uses_every_channel(trace, verified))]
+    drops_outputs = not _uses_every_channel(trace, verified)
+    if (alone := by_objectness_alone(verified)) and not class_is_certain(trace, verified):
+        verified = verifier.verify(alone) or verified  # it fails where the graph itself multiplies by the class
+    return [HeadCandidate(verified, drops_outputs=drops_outputs)]
 
 
 def _before_selection(trace: DecodeTrace, size: Size, classes: int | None) -> list[HeadCandidate]:

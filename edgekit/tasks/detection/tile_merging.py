@@ -57,7 +57,8 @@ def merge_tiles(
     merged.xyxy, merged.confidence = xyxy[objects], confidence[objects]
     _join_shapes(merged, found, np.where(pieces, leader, -1), objects)
     sightings = _Sightings(regions, owner, region, cut[objects])
-    kept = np.delete(np.arange(len(objects)), _fragments(merged, sightings, owner[touching], match))
+    of_one_class = touching[:, np.equal(*found.class_id[touching])]
+    kept = np.delete(np.arange(len(objects)), _fragments(merged, sightings, owner[of_one_class], match))
     merged.truncated |= len(kept) > max_det
     return merged[kept[np.argsort(-merged.confidence[kept], kind="stable")[:max_det]]]
 

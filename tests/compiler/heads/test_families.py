@@ -133,7 +133,7 @@ CASES = {
     "top-k of boxes": (lambda: toys.distances(3, top_k_of_boxes, bins=1), {"iou": None, "multi_label": False}),
     "yolov8 with nms": (lambda: toys.distances(3, nms()), {"coding": "ltrb", "iou": 0.45}),
     "yolov5": (lambda: toys.anchored(2, with_objectness), {"coding": "yolov5", "iou": 0.6}),
-    "yolov5 with one class": (lambda: toys.anchored(1, with_objectness), {"coding": "yolov5"}),
+    "yolov5 with one class": (lambda: toys.anchored(1, apart), {"coding": "yolov5"}),
     "yolov7 with nms": (lambda: toys.anchored(3, nms()), {"coding": "yolov5", "iou": 0.45}),
     "darknet": (lambda: toys.anchored(3, with_objectness, darknet=True), {"coding": "cxcywh", "classes": 3}),
     "darknet apart": (lambda: toys.anchored(3, apart, darknet=True), {"coding": "xyxy"}),

@@ -140,12 +140,12 @@ class Suppress(torch.autograd.Function):
     """Exports as the NonMaxSuppression operator, with an IoU of 0.45."""
 
     @staticmethod
-    def forward(context, boxes, scores):
+    def forward(context, boxes, scores, threshold=0.25):
         return torch.zeros(3, 3, dtype=torch.int64)
 
     @staticmethod
-    def symbolic(graph, boxes, scores):
-        limits = (graph.op("Constant", value_t=torch.tensor([value])) for value in (100, 0.45, 0.25))
+    def symbolic(graph, boxes, scores, threshold=0.25):
+        limits = (graph.op("Constant", value_t=torch.tensor([value])) for value in (100, 0.45, threshold))
         return graph.op("NonMaxSuppression", boxes, scores, *limits)
 
 

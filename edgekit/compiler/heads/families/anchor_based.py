@@ -12,10 +12,12 @@ from edgekit.compiler.heads.family import (
     HeadCandidate,
     HeadFamily,
     Layout,
+    channel_means,
     looks_like_yolo,
     tensors_of,
 )
 
+_CERTAIN_LOGIT = 3.0
 _STANDARD_ANCHORS: dict[str, Anchors] = {
     "YOLOv5": ((10, 13, 16, 30, 33, 23), (30, 61, 62, 45, 59, 119), (116, 90, 156, 198, 373, 326)),
     "YOLOv7": ((12, 16, 19, 36, 40, 28), (36, 75, 76, 55, 72, 146), (142, 110, 192, 243, 459, 401)),
@@ -49,7 +51,22 @@ class AnchorBasedFamily(HeadFamily):
             return None
         standard = "" if anchors else _likely_model(trace, head)
         anchored = _with_anchors(head, anchors or _STANDARD_ANCHORS[standard])
+        if anchored and (alone := by_objectness_alone(anchored)) and not class_is_certain(trace, anchored):
+            anchored = alone
         return HeadCandidate(anchored, "assumed", assumed_anchors=standard) if anchored else None
+
+
+def by_objectness_alone(head: Head) -> Head | None:
+    """Return a one-class head of this family with its objectness as its score. Its class channel is never trained."""
+    if head.coding != "yolov5" or head.classes > 1:
+        return None
+    levels = (replace(level, scores=level.objectness or level.scores, objectness=None) for level in head.levels)
+    return replace(head, levels=tuple(levels))
+
+
+def class_is_certain(trace: DecodeTrace, head: Head) -> bool:
+    """Tell whether a lone class stays near 1, as in YOLOv5, which multiplies by it. YOLOv7's falls to 0.5."""
+    return all(channel_means(trace, level.scores, 1)[0] > _CERTAIN_LOGIT for level in head.levels)
 
 
 def _is_darknet(trace: DecodeTrace) -> bool:
