@@ -105,6 +105,14 @@ def widen_to_fp32(model: ir.Model) -> None:
                     value.type = ir.TensorType(single)
 
 
+def repair_old_forms(model: ir.Model) -> None:
+    """Drop `spatial=0`, which later opsets lack, from each batch norm that has one value a channel anyway, in place."""
+    for node in graphs.all_nodes(model):
+        scale = graphs.operand(node, 1) if graphs.is_op(node, "BatchNormalization") else None
+        if scale is not None and scale.ndim == 1:
+            node.attributes.pop("spatial", None)
+
+
 def upgrade_opset(model: ir.Model) -> ir.Model:
     """Return the model itself if its opset is `OPSET` or later, and otherwise a converted copy."""
     if (opset := graphs.opset_of(model)) >= OPSET:

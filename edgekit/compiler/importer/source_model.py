@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from edgekit.backends.onnx_runtime import check_onnxruntime
 from edgekit.bundle import Recipe, sha256
 from edgekit.compiler.importer import canonical
 from edgekit.compiler.importer.checkpoints import DETECTOR, CheckpointKind
+from edgekit.compiler.importer.graph_preprocessing import GraphPreprocessing, find_preprocessing
 from edgekit.compiler.importer.onnx_file import BUNDLE_PRODUCER, explaining_invalid_graph, load_model
 from edgekit.errors import ModelError, option
 
@@ -37,7 +38,7 @@ DETECTOR_RULES = ImportRules()
 
 @dataclass(frozen=True)
 class ImageInput:
-    """An image input as the graph declares it. A free axis is None."""
+    """An image input as the graph declares it. A free axis is None, unless the graph resizes it to one length."""
 
     name: str
     batch: int | None
@@ -46,6 +47,12 @@ class ImageInput:
     width: int | None
     layout: Literal["nchw", "nhwc"]
     takes_bytes: bool  # declared as uint8, so the graph does its own normalising
+    preprocessing: GraphPreprocessing = field(default_factory=GraphPreprocessing)
+
+    def recipe(self, width: int, height: int) -> Recipe:
+        """Return a recipe that fits the input, with this size where the input's own is free."""
+        recipe = Recipe(self.name, self.width or width, self.height or height, layout=self.layout)
+        return recipe if self.channels == 3 else replace(recipe, color="gray", mean=(0.0,), std=(255.0,))
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class SourceModel:
     inputs: tuple[ImageInput, ...]  # none where the task takes no images
     plugin_nms: dict[str, Any]  # the settings of a TensorRT NMS plugin that was cut away, as fields of `Head`
     at_own_opset: ir.Model | None = field(repr=False)  # where the opset was upgraded, the graph before that
+    path: Path  # the ONNX file
 
     @property
     def batch(self) -> int | None:
@@ -102,11 +110,14 @@ def read_source(
         canonical.refuse_integer_operators(file.model)
         graph, plugin_nms = canonical.cut_nms_plugin(file.model) if rules.cuts_nms_plugin else (file.model, {})
         canonical.widen_to_fp32(graph)
+        canonical.repair_old_forms(graph)
         inputs = _image_inputs(graph) if rules.takes_images else ()
         upgraded = canonical.upgrade_opset(graph)
+        inputs = tuple(_with_preprocessing(upgraded, image, inputs) for image in inputs)
     digest = sha256(f"{file.sha256}{hub_metadata}".encode()) if hub_metadata else file.sha256
     metadata = hub_metadata | file.metadata
-    return SourceModel(name, upgraded, digest, metadata, inputs, plugin_nms, None if upgraded is graph else graph)
+    at_own_opset = None if upgraded is graph else graph
+    return SourceModel(name, upgraded, digest, metadata, inputs, plugin_nms, at_own_opset, path)
 
 
 def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:
@@ -121,6 +132,17 @@ def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:
             f" {option('task', 'tensor')} to fill them yourself."
         )
     return tuple(images.values())
+
+
+def _with_preprocessing(model: ir.Model, image: ImageInput, images: Sequence[ImageInput]) -> ImageInput:
+    """Add what the graph does to the image. One that it resizes is fed at that size, so that boxes have one unit."""
+
+    def sized(part: ir.Model, width: int, height: int) -> ir.Model:
+        return fix_inputs(part, [one.recipe(width, height) for one in images], image.batch or 1)
+
+    found = find_preprocessing(model, image.recipe(1, 1), sized, any_size=image.width is image.height is None)
+    width, height = found.size or (image.width, image.height)
+    return replace(image, width=width, height=height, preprocessing=found)
 
 
 def fix_inputs(model: ir.Model, recipes: Sequence[Recipe], batch: int | None) -> ir.Model:

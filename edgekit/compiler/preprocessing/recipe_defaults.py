@@ -8,11 +8,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from edgekit import graphs
 from edgekit.bundle import Head, Origin, Recipe
-from edgekit.bundle.recipe import Color
+from edgekit.bundle.recipe import Color, Fit
 from edgekit.compiler.importer.onnx_file import RECIPE_KEY, USUAL_SIZE_KEY
 from edgekit.compiler.importer.source_model import ImageInput, SourceModel
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size
@@ -36,22 +34,16 @@ NORMALISATIONS = (
 
 _PROVISIONAL = RecipeSettings("rgb", fit="letterbox", pad=114).over(UNIT)
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-# By operator: whether its constant operand is of a size that normalises pixels from 0 to 255.
-_SHOWS_PLAIN_PIXELS: dict[str, Callable[[NDArray[Any]], bool]] = {
-    "Div": lambda divisor: bool(((divisor > 30) & (divisor <= 256)).all()),
-    "Mul": lambda factor: bool(((factor < 1 / 30) & (factor >= 1 / 256)).all()),
-    "Sub": lambda mean: bool(((mean > 30) & (mean < 225)).all()),
-}
 
 
 def read_metadata(source: SourceModel) -> tuple[RecipeSettings, list[str]]:
-    """Return the settings that the model file states, and a note for each entry that could not be read."""
+    """Return the settings that the graph and its metadata state, and a note for each entry that could not be read."""
     if source.metadata.get("task") == "classify":
         raise ModelError(
             f"{source.name} predicts classes without boxes, which only an Engine returns."
             f" Convert it with {option('task', 'tensor')}."
         )
-    settings, notes = _stated_by_the_graph(source), []
+    settings, notes = RecipeSettings(), []
     parsers: dict[str, Callable[[str], Any]] = {"names": _names, "imgsz": _size, RECIPE_KEY: _recipe}  # the last wins
     if source.resizable and USUAL_SIZE_KEY in source.metadata:
         parsers = {USUAL_SIZE_KEY: lambda text: {"size": json.loads(text)}} | parsers
@@ -61,18 +53,23 @@ def read_metadata(source: SourceModel) -> tuple[RecipeSettings, list[str]]:
                 settings = msgspec.convert(parse(source.metadata[key]), RecipeSettings).over(settings)
             except _UNREADABLE as error:
                 notes.append(f"The model's metadata entry {key!r} is ignored, as it cannot be read: {error}.")
-    return settings, notes
+    return _under_the_graph(source, settings), notes
 
 
 def ultralytics_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
     """Return Ultralytics' recipe if the model has the two metadata entries that all of its exporters write."""
     if not {"stride", "names"} <= source.metadata.keys():
         return RecipeSettings()
-    return RecipeSettings("rgb", fit="stretch" if head and _has_queries(head) else "letterbox").over(UNIT)
+    fit: Fit = "stretch" if head and _has_queries(head) else "letterbox"
+    return _at_the_input(source, RecipeSettings("rgb", fit=fit).over(UNIT))
 
 
 def standard_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
     """Return what a head's family is trained with. Where its members differ, the setting is left open."""
+    return _at_the_input(source, _trained_with(source, head))
+
+
+def _trained_with(source: SourceModel, head: Head | None) -> RecipeSettings:
     if head is None:
         return RecipeSettings(fit="letterbox")
     if head.coding == "yolox":
@@ -89,13 +86,20 @@ def standard_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
     return RecipeSettings("rgb", fit="letterbox").over(UNIT) if is_yolo else RecipeSettings(fit="stretch")
 
 
-def input_size(source: SourceModel, given: Size | None, read: Size | None) -> tuple[Size, Origin]:
-    """Return the input's size and its origin. An option or metadata that contradicts a fixed axis is refused."""
+def input_size(
+    source: SourceModel, given: Size | None, read: Size | None, resized_later: bool = False
+) -> tuple[Size, Origin]:
+    """Return the input's size and its origin. An option or metadata that contradicts a fixed axis is refused.
+
+    With `resized_later`, a given size is left to the rewrite that resizes the graph.
+    """
     image, claimed = source.inputs[0], given or read
     width, height = claimed or (USUAL_SIDE, USUAL_SIDE)
     size = image.width or width, image.height or height
-    if claimed and claimed != size:
-        fixed = f"{size[0]}x{size[1]}"
+    fixed = f"{size[0]}x{size[1]}"
+    if given and given != size and image.preprocessing.size:
+        raise ModelError(f"{source.name} resizes every image to {fixed} itself. Leave {option('size')} out.")
+    if claimed and claimed != size and not (given and resized_later):
         whose, fix = (
             ("The size is given as", f"Leave the size out, or export the model again at {width}x{height}.")
             if given
@@ -171,14 +175,34 @@ def _size(text: str) -> dict[str, Any]:
     return {"size": np.broadcast_to(ast.literal_eval(text), 2)[::-1].tolist()}
 
 
-def _stated_by_the_graph(source: SourceModel) -> RecipeSettings:
-    """Return plain pixels for a graph that takes bytes, or whose first step normalises values from 0 to 255."""
+def _normalisation_in_the_graph(image: ImageInput) -> RecipeSettings:
+    """Return the range of pixels that the graph's own arithmetic is made for, if it shows one."""
+    gain, mean = image.preprocessing.gain, image.preprocessing.mean
+    if image.takes_bytes or 0.1 < mean / 255 < 0.9 or (mean == 0 and 1 / 257 < gain < 1 / 30):
+        return PLAIN
+    return UNIT if 0.1 < mean < 0.9 or (mean == 0 and 254 < gain < 257) else RecipeSettings()
+
+
+def _under_the_graph(source: SourceModel, metadata: RecipeSettings) -> RecipeSettings:
+    """Return what the graph shows, and the metadata that does not contradict it.
+
+    Metadata survives edits. If its normalisation is one that the graph does itself, it describes the network behind
+    the graph's preprocessing. Otherwise it may describe either side of a swap of channels, and its colour is left open.
+    """
     image = source.inputs[0]
-    pixels, plain = next(value for value in source.model.graph.inputs if value.name == image.name), image.takes_bytes
-    for node in source.model.graph:
-        if pixels in node.inputs and node.op_type in ("Cast", "Identity", "Transpose"):
-            pixels = node.outputs[0]
-        elif pixels in node.inputs and node.op_type in _SHOWS_PLAIN_PIXELS:
-            operands = [array for array in map(graphs.constant, node.inputs) if array is not None]
-            plain |= any(map(_SHOWS_PLAIN_PIXELS[node.op_type], operands))
-    return PLAIN if plain else RecipeSettings()
+    own, normalisation = image.preprocessing, _normalisation_in_the_graph(image)
+    stale = bool(normalisation.std) and (
+        not np.allclose(metadata.std or normalisation.std or (), normalisation.std or (), rtol=0.01)
+        or bool(own.mean and any(metadata.mean or ()))
+    )
+    if own.swaps_channels:
+        metadata = msgspec.structs.replace(metadata, color=_at_the_input(source, metadata).color if stale else None)
+    stated = normalisation.over(metadata) if stale else metadata.over(normalisation)
+    return RecipeSettings(fit=own.fit, size=own.size).over(stated)
+
+
+def _at_the_input(source: SourceModel, trained: RecipeSettings) -> RecipeSettings:
+    """Return the settings that give the layers what they were trained with, where the graph swaps channels first."""
+    if trained.color not in ("rgb", "bgr") or not source.inputs[0].preprocessing.swaps_channels:
+        return trained
+    return RecipeSettings("bgr" if trained.color == "rgb" else "rgb").over(trained)
