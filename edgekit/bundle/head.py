@@ -8,8 +8,9 @@ from math import prod
 from typing import Literal
 
 # In the order of the enums in decode.cu.
-BoxCoding = Literal["ltrb", "yolov5", "yolox", "xyxy", "cxcywh"]
+BoxCoding = Literal["ltrb", "yolov5", "yolox", "xyxy", "cxcywh", "ssd", "centernet", "yolov3", "fastestdet"]
 Activation = Literal["sigmoid", "softmax", "none"]
+KeypointUnit = Literal["stride", "anchor", "box"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Extras:
     With e a cell's extra channels, g its column and row, and s the stride:
 
     masks      the sum of e times the prototypes is a logit; the mask is where it is positive, inside the box
-    keypoints  each point = (g + gain * e + offset) * s; with `visibility`, a logit follows each point's x and y
+    keypoints  each point = (g + offset) * s + gain * e * the stride or the anchor, as `unit` says; in the unit of the
+               box, its top left corner + (gain * e + offset) * its size. With `visibility`, a logit follows x and y
     angle      the box is rotated about its anchor point by gain * e + offset radians, from x towards y
     """
 
@@ -30,6 +32,7 @@ class Extras:
     gain: float = 1.0
     offset: float = 0.0
     sigmoid: bool = False  # an angle's channel goes through a sigmoid first
+    unit: KeypointUnit = "stride"
 
     def __post_init__(self) -> None:
         fits = {"masks": True, "keypoints": self.channels % self.point_channels == 0, "angle": self.channels == 1}
@@ -59,6 +62,11 @@ class Span:
     channel: int = 0
     cell: int = 0
     channels_last: bool = False
+    step: int = 1  # from one of the level's cells to the next in the table; more than 1 where anchors are interleaved
+
+    def cells(self, count: int) -> slice:
+        """Return where a level of this many cells lies among the table's."""
+        return slice(self.cell, self.cell + (count - 1) * self.step + 1, self.step)
 
     def table_shape(self, shape: Sequence[int]) -> tuple[int, int]:
         """Return (channels, cells) of an output of this shape, which has no batch axis."""
@@ -81,6 +89,7 @@ class Level:
     objectness: Span | None = None
     anchor: tuple[float, float] = (0.0, 0.0)  # width and height in network pixels
     extra: Span | None = None  # what the head's `extras` describe
+    size: Span | None = None  # the last two box channels, where they do not follow the first two
 
     @property
     def cells(self) -> int:
@@ -89,8 +98,9 @@ class Level:
 
     def with_spans(self, moved: Callable[[Span], Span]) -> "Level":
         """Return a copy with this function applied to each span."""
-        objectness, extra = (span and moved(span) for span in (self.objectness, self.extra))
-        return replace(self, box=moved(self.box), scores=moved(self.scores), objectness=objectness, extra=extra)
+        objectness, extra, size = (span and moved(span) for span in (self.objectness, self.extra, self.size))
+        box, scores = moved(self.box), moved(self.scores)
+        return replace(self, box=box, scores=scores, objectness=objectness, extra=extra, size=size)
 
 
 @dataclass(frozen=True)
@@ -99,13 +109,18 @@ class Head:
 
     With t the box channels, g the cell's column and row, and s the stride, the codings are:
 
-    ltrb    corners = (g + cell_offset -/+ t) * s; with bins > 1 (DFL), each t is the mean of a softmax over its bins
-    yolov5  centre = (g + 2 sigmoid(t) - 0.5) * s, size = (2 sigmoid(t))^2 * anchor
-    yolox   centre = (g + t) * s, size = exp(t) * s
-    xyxy    corners = t * s
-    cxcywh  centre and size = t * s
+    ltrb        corners = (g + cell_offset -/+ t) * s; with bins > 1 (DFL), each t is the mean of a softmax over bins
+    yolov5      centre = (g + 2 sigmoid(t) - 0.5) * s, size = (2 sigmoid(t))^2 * anchor
+    yolox       centre = (g + t) * s, size = exp(t) * s
+    xyxy        corners = t * s
+    cxcywh      centre and size = t * s
+    ssd         centre = (g + cell_offset) * s + variances[0] * t * anchor, size = exp(variances[1] * t) * anchor
+    centernet   centre = (g + cell_offset) * s + t * anchor, size = t * anchor
+    yolov3      centre = (g + sigmoid(t)) * s, size = exp(t) * anchor
+    fastestdet  centre = (g + tanh(t)) * s, size = sigmoid(t) * anchor
 
-    A score is activation(class channel), times activation(objectness) where there is one.
+    A score is activation(class channel). Where there is an objectness, which goes through a sigmoid unless the
+    activation is none, it is class^exponents[0] * objectness^exponents[1].
     """
 
     family: str  # for people; nothing is decided by it
@@ -122,6 +137,10 @@ class Head:
     extras: Extras | None = None
     conf: float | None = None  # the source graph's own score threshold, where that is above edgekit's usual one
     class_agnostic: bool = False  # NMS lets a box suppress those of other classes too
+    variances: tuple[float, float] = (1.0, 1.0)
+    y_first: bool = False  # each pair of box or keypoint channels holds y before x
+    exponents: tuple[float, float] = (1.0, 1.0)
+    peaks: bool = False  # the scores are a heat map, in which a cell below one of its eight neighbours scores 0
 
     def __post_init__(self) -> None:
         if self.classes < 1 or self.bins < 1 or not self.levels or any(level.cells < 1 for level in self.levels):
@@ -130,8 +149,14 @@ class Head:
             raise ValueError("a score threshold must be from 0 to 1")
         if self.bins > 1 and self.coding != "ltrb":
             raise ValueError("only ltrb boxes can have bins")
-        if self.activation == "softmax" and any(level.objectness for level in self.levels):
-            raise ValueError("a softmax head cannot have objectness")
+        if self.bins > 1 and (self.y_first or any(level.size for level in self.levels)):
+            raise ValueError("boxes with bins lie in one span, with x first")
+        if not all(0 < value < math.inf for value in (*self.variances, *self.exponents)):
+            raise ValueError("variances and exponents must be positive")
+        if self.exponents != (1, 1) and not all(level.objectness for level in self.levels):
+            raise ValueError("only a head with objectness has exponents")
+        if self.peaks and (self.activation == "softmax" or any(level.objectness for level in self.levels)):
+            raise ValueError("a heat map has no softmax and no objectness")
         if self.background and self.activation != "softmax":
             raise ValueError("only a softmax head has a background channel")
         if any(bool(level.extra) != bool(self.extras) for level in self.levels):
@@ -161,11 +186,13 @@ class Head:
 
     def spans(self, level: Level) -> list[tuple[Span, range]]:
         """List each span of a level, with the channels that are read from it."""
-        spans = [(level.box, range(4 * self.bins)), (level.scores, self.score_channels)]
+        spans = [(level.box, range(2 if level.size else 4 * self.bins)), (level.scores, self.score_channels)]
         if level.objectness:
             spans.append((level.objectness, range(1)))
         if level.extra and self.extras:
             spans.append((level.extra, range(self.extras.channels)))
+        if level.size:
+            spans.append((level.size, range(2)))
         return spans
 
     def check_fits(self, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -180,8 +207,9 @@ class Head:
                     raise ValueError(f"the head reads {span.output!r}, but the network's outputs are {list(shapes)}")
                 channels, cells = span.table_shape(shapes[span.output])
                 first, last = span.channel + read.start, span.channel + read.stop
-                if first < 0 or last > channels or span.cell < 0 or span.cell + level.cells > cells:
+                end = span.cells(level.cells).stop
+                if first < 0 or last > channels or span.cell < 0 or span.step < 1 or end > cells:
                     raise ValueError(
-                        f"the head reads channels {first} to {last} of cells {span.cell} to {span.cell + level.cells}"
+                        f"the head reads channels {first} to {last} of cells {span.cell} to {end}"
                         f" in {span.output!r}, which has {channels} channels and {cells} cells"
                     )

@@ -62,22 +62,35 @@ def _read_span(op: Builder, outputs: Mapping[str | None, Value], span: Span, lev
     table = op.Reshape(op.to_float(output), [0, cells, width] if span.channels_last else [0, width, cells])
     table = table if span.channels_last else op.Transpose(table, perm=[0, 2, 1])
     starts = [span.cell, span.channel + channels.start]
-    return op.Slice(table, starts, [span.cell + level.cells, span.channel + channels.stop], [1, 2])
+    ends = [span.cells(level.cells).stop, span.channel + channels.stop]
+    return op.Slice(table, starts, ends, [1, 2], [span.step, 1])
 
 
 def _scores(op: Builder, read: _SpanReader, head: Head, level: Level) -> Value:
     raw = read(level.scores, level, head.score_channels)
+    activate = op.Identity if head.activation == "none" else op.Sigmoid
     if head.activation == "softmax":
         first = -head.score_channels.start
-        return op.part(op.Softmax(raw, axis=2), 2, first, first + head.classes)
-    activate = op.Sigmoid if head.activation == "sigmoid" else op.Identity
+        scores = op.part(op.Softmax(raw, axis=2), 2, first, first + head.classes)
+    else:
+        scores = activate(raw)
     if level.objectness:
-        return op.Mul(activate(raw), activate(read(level.objectness, level, range(1))))
-    return activate(raw)
+        factors = scores, activate(read(level.objectness, level, range(1)))
+        powers = zip(factors, head.exponents, strict=True)
+        return op.Mul(*(one if power == 1 else op.Pow(op.Relu(one), float(power)) for one, power in powers))
+    if head.peaks:
+        heat = op.Reshape(op.Transpose(raw, perm=[0, 2, 1]), [0, head.classes, level.rows, level.columns])
+        highest = op.Reshape(op.MaxPool(heat, kernel_shape=[3, 3], pads=[1] * 4), [0, head.classes, level.cells])
+        return op.Mul(scores, op.to_float(op.Equal(raw, op.Transpose(highest, perm=[0, 2, 1]))))
+    return scores
 
 
 def _corners(op: Builder, read: _SpanReader, head: Head, level: Level) -> Value:
-    raw = read(level.box, level, range(4 * head.bins))
+    raw = read(level.box, level, range(2 if level.size else 4 * head.bins))
+    if level.size:
+        raw = op.Concat(raw, read(level.size, level, range(2)), axis=2)
+    if head.y_first:
+        raw = op.Gather(raw, [1, 0, 3, 2], axis=2)
     if head.bins > 1:  # DFL
         probabilities = op.Softmax(op.Reshape(raw, [0, level.cells, 4, head.bins]), axis=3)
         raw = op.ReduceSum(op.Mul(probabilities, np.arange(head.bins, dtype=float)), [3], keepdims=0)
@@ -87,11 +100,21 @@ def _corners(op: Builder, read: _SpanReader, head: Head, level: Level) -> Value:
         if head.coding == "ltrb":
             first, second = op.Sub(grid + head.cell_offset, first), op.Add(grid + head.cell_offset, second)
         return op.Concat(op.Mul(first, stride), op.Mul(second, stride), axis=2)
+    anchor = np.array(level.anchor, float)
     if head.coding == "yolov5":
         centre, root = op.Add(op.Mul(op.Sigmoid(first), 2.0), grid - 0.5), op.Sigmoid(second)
-        half = op.Mul(op.Mul(root, root), 2 * np.array(level.anchor, float))
+        half = op.Mul(op.Mul(root, root), 2 * anchor)
     elif head.coding == "yolox":
         centre, half = op.Add(first, grid), op.Mul(op.Exp(second), stride / 2)
+    elif head.coding == "ssd":
+        centre = op.Add(op.Mul(first, head.variances[0] * anchor / stride), grid + head.cell_offset)
+        half = op.Mul(op.Exp(op.Mul(second, float(head.variances[1]))), anchor / 2)
+    elif head.coding == "centernet":
+        centre, half = op.Add(op.Mul(first, anchor / stride), grid + head.cell_offset), op.Mul(second, anchor / 2)
+    elif head.coding == "yolov3":
+        centre, half = op.Add(op.Sigmoid(first), grid), op.Mul(op.Exp(second), anchor / 2)
+    elif head.coding == "fastestdet":
+        centre, half = op.Add(op.Tanh(first), grid), op.Mul(op.Sigmoid(second), anchor / 2)
     else:
         assert head.coding == "cxcywh"
         centre, half = first, op.Mul(second, stride / 2)

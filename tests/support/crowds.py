@@ -1,8 +1,12 @@
 """Random heads with random outputs, and crowded scenes."""
 
+from dataclasses import replace
+from typing import get_args
+
 import numpy as np
 
 from edgekit.bundle import DetectionOutput, Head, Level, ModelSpec, Recipe, Span
+from edgekit.bundle.head import BoxCoding
 
 
 def spec_for(head, batch=1, width=64, height=48):
@@ -13,24 +17,31 @@ def spec_for(head, batch=1, width=64, height=48):
 
 def random_head(rng, batch=1):
     """Any coding, activation and layout, with each level's spans at odd places in an output of its own."""
-    coding = rng.choice(["ltrb", "yolov5", "yolox", "xyxy", "cxcywh"])
+    coding = rng.choice(get_args(BoxCoding))
     activation = rng.choice(["sigmoid", "sigmoid", "softmax", "none"])
     classes, bins = int(rng.integers(1, 20)), int(rng.choice([1, 8, 17])) if coding == "ltrb" else 1
-    has_objectness = activation != "softmax" and rng.random() < 0.5
+    has_objectness = rng.random() < 0.5
+    y_first, size_apart = (bool(bins == 1 and rng.random() < 0.3) for _ in range(2))
     levels, outputs = [], {}
     for name in map(str, range(rng.integers(1, 4))):
         columns, rows, first_cell = (int(size) for size in rng.integers(1, 14, 3))
         last, scores_at = bool(rng.random() < 0.5), 4 * bins + 3
-        table = rng.normal(0, 1.5, (batch, scores_at + classes + 1, first_cell + columns * rows + 2))
+        step = int(rng.choice([1, 1, 3]))
+        table = rng.normal(0, 1.5, (batch, scores_at + classes + 1, first_cell + step * columns * rows + 2))
         if activation == "none":
             table[:, scores_at - 2 :] = rng.random(table[:, scores_at - 2 :].shape)
         table[:, 1 : scores_at - 2] += 1
         outputs[name] = (table.transpose(0, 2, 1) if last else table).astype(rng.choice([np.float16, np.float32]), "C")
-        box, objectness, scores = (Span(name, at, first_cell, last) for at in (1, scores_at - 2, scores_at))
-        levels.append(Level(columns, rows, (4.0, 3.0), box, scores, objectness if has_objectness else None, (9.0, 7.0)))
+        starts = 1, 0, scores_at - 2, scores_at
+        box, size, objectness, scores = (Span(name, at, first_cell, last, step) for at in starts)
+        objectness, size = objectness if has_objectness else None, size if size_apart else None
+        levels.append(Level(columns, rows, (4.0, 3.0), box, scores, objectness, (9.0, 7.0), size=size))
     background = rng.choice([None, "before", "after"]) if activation == "softmax" else None
     iou = None if rng.random() < 0.2 else float(rng.uniform(0.1, 0.8))
     head = Head("random", classes, tuple(levels), str(coding), str(activation), bins, 0.5, background, iou)
+    exponents = (0.4, 0.6) if has_objectness and rng.random() < 0.5 else (1.0, 1.0)
+    peaks = bool(activation != "softmax" and not has_objectness and rng.random() < 0.4)
+    head = replace(head, variances=(0.1, 0.2), y_first=y_first, exponents=exponents, peaks=peaks)
     return spec_for(head, batch), outputs
 
 

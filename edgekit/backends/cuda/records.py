@@ -29,14 +29,15 @@ INPUT = _record(
 )
 SPAN = _record(("u8", "data"), ("i4", "image_stride cell_stride channel_stride half"))
 LEVEL = _record(
-    (SPAN, "box scores objectness"),
+    (SPAN, "box scores objectness size"),
     ("i4", "first_cell cells columns cells_before"),
     ("f4", "stride_x stride_y anchor_width anchor_height"),
 )
 HEAD = _record(
     ("u8", "levels wanted_classes jobs boxes keys"),
-    ("i4", "cells key_capacity classes first_score end_score coding activation bins multi_label"),
+    ("i4", "cells key_capacity classes first_score end_score coding activation bins multi_label y_first peaks"),
     ("f4", "cell_offset"),
+    ("2f4", "variances exponents"),
 )
 SUPPRESSION = _record(
     ("u8", "jobs boxes keys kept_boxes kept_classes kept_places"),

@@ -88,6 +88,14 @@ class DecodeTrace:
         sources = ({*_read_by(nodes), *outputs} - made).intersection(self.varying, self.values)
         return [name for name, value in self._named.items() if name in sources and value.producer()]
 
+    def has_batch_axis(self, name: str) -> bool:
+        """Tell whether a tensor holds a table or map for each image, and is not itself the one image's."""
+        return self.values[name].ndim > 2 and len(self.values[name]) == self.batch
+
+    def one_image(self, name: str) -> NDArray[Any]:
+        """Return the first image's part of a table or map."""
+        return self.values[name][0] if self.has_batch_axis(name) else self.values[name]
+
     def made_by(self, name: str) -> str:
         """Return the last operator that did more than move this tensor's values."""
         node = _skip_back(self._named[name], DATA_MOVEMENT).producer()

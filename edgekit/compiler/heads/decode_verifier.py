@@ -156,12 +156,15 @@ class DecodeVerifier:
             table_of(raw[span.output], span)[start : start + np.size(values), span.cell + cells[0] + step] = values
 
         def put_object(step: int, box: NDArray[Any], class_id: int, score: float, objectness: float) -> None:
-            put(level.box, 0, box, step)
+            put(level.box, 0, box[:2] if level.size else box, step)
+            if level.size:
+                put(level.size, 0, box[2:], step)
             put(level.scores, class_id, _raw_score(head, score), step)
             if level.objectness:
                 put(level.objectness, 0, _raw_score(head, objectness), step)
 
-        own_scores = self._random.uniform(*_INJECTED_SCORES, 2).tolist() if score is None else (score, _CERTAIN)
+        power = 1 / head.exponents[0]
+        own_scores = self._random.uniform(*_INJECTED_SCORES, 2).tolist() if score is None else (score**power, _CERTAIN)
         put_object(0, self._box_channels(head, level) if box is None else box, class_id, *own_scores)
         if outscored:
             put(level.scores, class_id + 1, _raw_score(head, own_scores[0]) + 0.02)
@@ -176,7 +179,10 @@ class DecodeVerifier:
             tables = []
         scores, labelled = level_scores(raw, head, level, cells)[0], bool(self._trace.selected)
         rows = list(_rows_with(tables, scores, class_id, labelled))
-        if level.objectness:  # the graph may leave it to the caller to multiply by the objectness
+        if level.objectness and head.exponents == (
+            1,
+            1,
+        ):  # the graph may leave it to the caller to multiply by the objectness
             alone = level_scores(raw, head, replace(level, objectness=None), cells)[0]
             objectness = scores[class_id] / alone[class_id]
             rows += [found for found in _rows_with(tables, alone, class_id, labelled) if _holds(found[0], objectness)]
@@ -186,7 +192,7 @@ class DecodeVerifier:
         return _Injection(xyxy, rows, extra)
 
     def _background_only(self, head: Head) -> dict[str, Floats]:
-        raw = {name: self._one_image(name).copy() for name in tensors_of(head)}
+        raw = {name: self._trace.one_image(name).copy() for name in tensors_of(head)}
         for level in head.levels:
             for span, channels in head.spans(level)[1 : 3 if level.objectness else 2]:
                 table = table_of(raw[span.output], span)[span.channel + channels.start : span.channel + channels.stop]
@@ -201,7 +207,8 @@ class DecodeVerifier:
         if head.coding in ("xyxy", "cxcywh"):
             # These values are a valid box both as corners and as a centre and size, and the two boxes differ.
             share = self._random.uniform((0.2, 0.2, 0.3, 0.3), (0.25, 0.25, 0.4, 0.4))
-            return share * self._frame / (level.stride * 2)
+            box = share * self._frame / (level.stride * 2)
+            return box[[1, 0, 3, 2]] if head.y_first else box
         return self._random.uniform(0.3, 1.2, 4) * (-1 if head.coding == "yolov5" else 1)
 
     def _coinciding_boxes(self, head: Head, level: Level) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -216,10 +223,6 @@ class DecodeVerifier:
         else:
             both = np.stack([self._box_channels(head, level)] * 2)
         return both[0], both[1]
-
-    def _one_image(self, name: str) -> Floats:
-        value = self._trace.values[name]
-        return value[0] if value.ndim > 2 else value
 
     def _run(self, raw: dict[str, Floats]) -> list[Floats]:
         """Return the first image's outputs as tables, each as it is and transposed."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgekit.bundle import Head, Level, Origin, Span
 from edgekit.compiler.heads.decode_trace import DecodeTrace
-from edgekit.compiler.preprocessing.recipe_settings import Size
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size
 from edgekit.tasks.detection.decode import Floats
 
 Anchors = Sequence[Sequence[float]]
@@ -30,9 +30,11 @@ class HeadCandidate:
     head: Head
     boxes: Origin = "read"  # "assumed": nothing in the graph settles how its boxes are coded
     usual: bool = True  # False: another candidate is likelier, so this one must win on the user's frames
-    y_first: bool = False  # the box table holds y before x
     assumed_anchors: str = ""  # the model whose standard anchors these are
     drops_outputs: bool = False  # the graph also gives values that the head does not read
+    guessed: bool = False  # only the tensors' shapes suggest it, so it is refused unless frames confirm it
+    recipe: RecipeSettings | None = None  # its family's usual preprocessing, with means in the order red, green, blue
+    draft: str = ""  # a recipe file that describes it, with an introduction, for the end of a refusal
 
 
 class Slot(NamedTuple):

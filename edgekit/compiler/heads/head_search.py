@@ -1,7 +1,6 @@
 """Finding a detector's head, from the user's description or among the families, and cutting the graph there."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -10,6 +9,7 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.bundle import Head, Span
+from edgekit.bundle.spec import Shapes
 from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace, cut_at, declare_outputs
 from edgekit.compiler.heads.decode_verifier import DecodeVerifier
 from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
@@ -47,7 +47,7 @@ def cut_at_head(trace: DecodeTrace, size: Size, settings: RecipeSettings, decode
     """Find the head and cut the graph there. There are several candidates where only frames can tell them apart."""
     if decode:
         for name in trace.outputs:
-            _check_raw_output(trace, name, least_rank=2)
+            _check_raw_output(trace, name)
         return CutGraph(cut_at(trace, trace.outputs), [], _count_classes(decode, trace))
     if settings.head:
         candidates = [HeadCandidate(_described(trace, settings.head, size), "given")]
@@ -57,7 +57,7 @@ def cut_at_head(trace: DecodeTrace, size: Size, settings: RecipeSettings, decode
         raise _unknown_head(trace, settings)
     if settings.anchors and (candidates[0].head.coding != "yolov5" or candidates[0].boxes != "assumed"):
         raise InputError("The recipe lists anchors, but this model has its own or uses none. Remove `anchors`.")
-    model, head = _cut_for(trace, candidates[0])
+    model, head = _cut_for(trace, candidates[0].head)
     return CutGraph(model, [replace(candidates[0], head=head), *candidates[1:]], head.classes)
 
 
@@ -158,30 +158,17 @@ def _uses_every_channel(trace: DecodeTrace, head: Head) -> bool:
     return used * trace.batch == sum(trace.values[name].size for name in trace.layer_outputs if name not in prototypes)
 
 
-def _cut_for(trace: DecodeTrace, candidate: HeadCandidate) -> tuple[ir.Model, Head]:
-    """Return the graph up to the head's tensors, each given a batch axis and x before y where it lacks them."""
-    head = candidate.head
+def _cut_for(trace: DecodeTrace, head: Head) -> tuple[ir.Model, Head]:
+    """Return the graph up to the head's tensors, each given a batch axis where it lacks one."""
     names = [*tensors_of(head), *([head.extras.prototypes] if head.extras and head.extras.prototypes else [])]
-    model, shapes = trace.network.extract(names).model, [trace.values[name].shape for name in names]
-
-    def append(index: int, op_type: str, operand: Sequence[int], **attributes: int) -> None:
-        """Pass one of the outputs through one more node."""
-        nonlocal head
-        graph, old, new = model.graph, names[index], f"{names[index]}.{op_type.lower()}"
-        constant = graphs.add_constant(graph, f"{new}.operand", np.array(operand, np.int64))
-        graph.outputs[index] = graphs.add_node(graph, new, op_type, [graph.outputs[index], constant], **attributes)
-        head, names[index] = _renamed(head, old, new), new
-
-    for index, shape in enumerate(shapes):
-        if len(shape) == 2:
-            append(index, "Unsqueeze", [0])
-        else:
-            shapes[index] = shape[1:]
-    if candidate.y_first:
-        box = head.levels[0].box
-        channels, _ = box.table_shape(shapes[index := names.index(box.output)])
-        append(index, "Gather", [1, 0, 3, 2, *range(4, channels)], axis=-1 if box.channels_last else 1)
-    return declare_outputs(trace, model, shapes), head
+    model = trace.network.extract(names).model
+    for index, name in enumerate(names):
+        if not trace.has_batch_axis(name):
+            graph, new = model.graph, f"{name}.unsqueeze"
+            axes = graphs.add_constant(graph, f"{new}.operand", np.array([0], np.int64))
+            graph.outputs[index] = graphs.add_node(graph, new, "Unsqueeze", [graph.outputs[index], axes])
+            head = _renamed(head, name, new)
+    return declare_outputs(trace, model, [trace.one_image(name).shape for name in names]), head
 
 
 def _renamed(head: Head, old: str, new: str) -> Head:
@@ -192,31 +179,45 @@ def _renamed(head: Head, old: str, new: str) -> Head:
 
 
 def _described(trace: DecodeTrace, described: HeadSettings, size: Size) -> Head:
+    """Build the user's head, which may read the outputs or any tensor from the last layers' maps on."""
+    for name in described.tensors:
+        if name in trace.outputs or name in trace.values:
+            _check_table(trace, name)
+    shapes = {
+        name: trace.one_image(name).shape for name in (*trace.outputs, *described.tensors) if name in trace.values
+    }
     try:
-        head = described.head(*size)
-        head.check_fits({name: trace.values[name].shape[1:] for name in trace.outputs if name in trace.values})
-        for name in tensors_of(head):
-            _check_raw_output(trace, name, least_rank=3)
-        _check_every_cell_is_read(trace, head)
+        head = described.head(size, shapes)
+        head.check_fits(shapes)
+        _check_every_cell_is_read(head, shapes)
     except ValueError as error:
         raise InputError(f"The recipe's head does not fit the model: {error}. Correct the recipe.") from None
     return head
 
 
-def _check_every_cell_is_read(trace: DecodeTrace, head: Head) -> None:
+def _check_every_cell_is_read(head: Head, shapes: Shapes) -> None:
     """Raise ValueError for a stride that is too large, which would take a map's first cells for the whole image."""
-    ends: Counter[str] = Counter()
+    read = {
+        level.box.output: np.zeros(level.box.table_shape(shapes[level.box.output])[1], bool) for level in head.levels
+    }
     for level in head.levels:
-        ends[level.box.output] = max(ends[level.box.output], level.box.cell + level.cells)
-    for level in head.levels:
-        _, cells = level.box.table_shape(trace.values[level.box.output].shape[1:])
-        if (read := ends[level.box.output]) != cells:
-            raise ValueError(f"its levels cover {read} of the {cells} cells in {level.box.output!r}")
+        read[level.box.output][level.box.cells(level.cells)] = True
+    for name, cells in read.items():
+        if not cells[cells.argmax() :].all():
+            raise ValueError(f"its levels cover {cells.sum()} of the {len(cells)} cells in {name!r}")
 
 
-def _check_raw_output(trace: DecodeTrace, name: str, least_rank: int) -> None:
+def _check_table(trace: DecodeTrace, name: str) -> None:
     value = trace.values.get(name)
-    if value is None or value.dtype != np.float32 or value.ndim < least_rank or len(value) != trace.batch:
+    if value is None or value.dtype != np.float32 or value.ndim < 2 or not value.size:
+        raise ModelError(f"{name!r} is not a table of floats. Describe the head on the tensors before post-processing.")
+    if trace.batch > 1 and not trace.has_batch_axis(name):
+        raise ModelError(f"{name!r} holds {trace.batch} images with no batch axis. Export the model for one image.")
+
+
+def _check_raw_output(trace: DecodeTrace, name: str) -> None:
+    value = trace.values.get(name)
+    if value is None or value.dtype != np.float32 or value.ndim < 2 or len(value) != trace.batch:
         raise ModelError(
             f"The output {name!r} is not a float tensor with a batch axis. Export the model without post-processing."
         )

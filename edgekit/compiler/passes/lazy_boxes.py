@@ -78,7 +78,7 @@ def check_lazy(before: Results, after: Results, samples: Samples) -> None:
 
 
 def _read_for_survivors(level: Level) -> list[str]:
-    return [span.output for span in (level.box, level.extra) if span]
+    return [span.output for span in (level.box, level.size, level.extra) if span]
 
 
 def _has_maps_of_its_own(level: Level, head: Head, shapes: Mapping[str, tuple[int | None, ...]]) -> bool:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -10,9 +11,10 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from edgekit.bundle import Head, Level, Origin, Span
-from edgekit.bundle.head import Activation, BoxCoding
+from edgekit.bundle import Extras, Head, Level, Origin, Span
+from edgekit.bundle.head import Activation, BoxCoding, KeypointUnit
 from edgekit.bundle.recipe import Color, Fit
+from edgekit.bundle.spec import Shapes
 from edgekit.errors import InputError, option
 from edgekit.media.files import read_text
 from edgekit.media.names import names_in, read_names
@@ -25,19 +27,33 @@ Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Pixel = Annotated[float, Meta(ge=-1e6, le=1e6)]
+AnchorOrder = Literal["channels", "interleaved", "blocks"]
+
+_MOST_ANCHORS = 256  # in one cell
+_STRIDE_ROUNDING = 1e-3  # of a cell, so that a stride such as 300 / 19 may be written with few digits
 
 
 class SpanSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    """A `Span`, as a recipe file describes it."""
+    """A `Span`, as a recipe file describes it. In a level with several anchors, it is the first one's."""
 
     output: str
     channel: int = 0
     cell: int = 0
     channels_last: bool = False
+    anchor_step: Annotated[int, Meta(ge=0)] | None = None  # in channels; by default an equal share of the output's
 
-    def span(self) -> Span:
-        """Build the span."""
-        return Span(**msgspec.structs.asdict(self))
+    def spans(self, order: AnchorOrder, anchors: int, cells: int, shapes: Shapes) -> list[Span]:
+        """Build each anchor's span, for a grid of this many cells."""
+        first = Span(self.output, self.channel, self.cell, self.channels_last)
+        if order == "interleaved":
+            return [replace(first, cell=self.cell + at, step=anchors) for at in range(anchors)]
+        if order == "blocks":
+            return [replace(first, cell=self.cell + at * cells) for at in range(anchors)]
+        if (step := self.anchor_step) is None:
+            step, rest = divmod(first.table_shape(shapes.get(self.output, [anchors]))[0], anchors)
+            if rest:
+                raise ValueError(f"{anchors} anchors cannot share the channels of {self.output!r}; set `anchor_order`")
+        return [replace(first, channel=self.channel + at * step) for at in range(anchors)]
 
 
 class LevelSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,23 +62,65 @@ class LevelSettings(Struct, frozen=True, forbid_unknown_fields=True):
     box: SpanSettings
     scores: SpanSettings
     objectness: SpanSettings | None = None
-    stride: Annotated[float, Meta(ge=1, le=MAX_SIDE)] | None = None
+    size: SpanSettings | None = None
+    keypoints: SpanSettings | None = None
+    # msgspec crashes on a union of a tuple with a constrained number, so these ranges are checked by hand.
+    stride: float | tuple[float, float] | None = None
     count: Count | None = None
     normalised: bool = False
     anchor: tuple[Positive, Positive] | None = None
+    anchors: int | tuple[tuple[Positive, Positive], ...] | None = None
 
     def __post_init__(self) -> None:
         if (self.stride is None) == (self.count is None):
             raise ValueError("a level needs either `stride` or `count`")
+        if self.stride is not None and not all(1 <= step <= MAX_SIDE for step in np.ravel(self.stride)):
+            raise ValueError(f"a `stride` must be from 1 to {MAX_SIDE}")
+        count = len(self.anchors) if isinstance(self.anchors, tuple) else self.anchors
+        if count is not None and (self.anchor or not 1 <= count <= _MOST_ANCHORS):
+            raise ValueError(f"a level has either one `anchor`, or from 1 to {_MOST_ANCHORS} `anchors`")
 
-    def level(self, width: int, height: int) -> Level:
-        """Build the level for an input of this size."""
+    @property
+    def anchor_sizes(self) -> tuple[tuple[float, float], ...]:
+        """The anchors' widths and heights, where they are given."""
+        return (self.anchor,) if self.anchor else self.anchors if isinstance(self.anchors, tuple) else ()
+
+    @property
+    def spans(self) -> dict[str, SpanSettings]:
+        """The spans that are given, by their fields in `Level`."""
+        fields = {"box": self.box, "scores": self.scores, "objectness": self.objectness, "size": self.size}
+        return {name: span for name, span in (fields | {"extra": self.keypoints}).items() if span}
+
+    def levels(self, size: Size, order: AnchorOrder, shapes: Shapes) -> list[Level]:
+        """Build a level for each anchor, for an input of this size. An anchor of no given size is one cell."""
         if self.stride:
-            grid = math.ceil(width / self.stride), math.ceil(height / self.stride), (self.stride, self.stride)
+            stride = self.stride if isinstance(self.stride, tuple) else (self.stride, self.stride)
+            columns, rows = (math.ceil(side / step - _STRIDE_ROUNDING) for side, step in zip(size, stride, strict=True))
         else:
-            grid = self.count or 1, 1, (float(width), float(height)) if self.normalised else (1.0, 1.0)
-        objectness = self.objectness.span() if self.objectness else None
-        return Level(*grid, self.box.span(), self.scores.span(), objectness, self.anchor or (0.0, 0.0))
+            columns, rows, stride = (
+                self.count or 1,
+                1,
+                (float(size[0]), float(size[1])) if self.normalised else (1.0, 1.0),
+            )
+        anchors = self.anchor_sizes or (stride,) * (self.anchors if isinstance(self.anchors, int) else 1)
+        spans = {name: one.spans(order, len(anchors), columns * rows, shapes) for name, one in self.spans.items()}
+        own: list[dict[str, Any]] = [{name: each[at] for name, each in spans.items()} for at in range(len(anchors))]
+        return [Level(columns, rows, stride, anchor=anchor, **its) for anchor, its in zip(anchors, own, strict=True)]
+
+
+class KeypointSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The `Extras` of keypoints, as a recipe file describes them."""
+
+    count: Count
+    visibility: bool = False
+    gain: float = 1.0
+    offset: float = 0.0
+    unit: KeypointUnit = "stride"
+
+    def extras(self) -> Extras:
+        """Build the extras."""
+        channels = self.count * (2 + self.visibility)
+        return Extras("keypoints", channels, "", self.visibility, self.gain, self.offset, unit=self.unit)
 
 
 class HeadSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,26 +134,49 @@ class HeadSettings(Struct, frozen=True, forbid_unknown_fields=True):
     cell_offset: Annotated[float, Meta(ge=0, le=1)] = 0.5
     background: Literal["before", "after"] | None = None
     nms: bool = True
+    anchor_order: AnchorOrder = "channels"
+    variances: tuple[Positive, Positive] | None = None
+    y_first: bool = False
+    exponents: tuple[Positive, Positive] = (1.0, 1.0)
+    peaks: bool = False
+    keypoints: KeypointSettings | None = None
 
     def __post_init__(self) -> None:
-        if self.coding == "yolov5" and not all(level.anchor for level in self.levels):
-            raise ValueError("each level of a yolov5 head needs an `anchor`")
+        if self.coding in ("yolov5", "yolov3", "fastestdet") and not all(level.anchor_sizes for level in self.levels):
+            raise ValueError(f"each level of a {self.coding} head needs an `anchor`, or the sizes of its `anchors`")
         if self.coding not in ("xyxy", "cxcywh") and not all(level.stride for level in self.levels):
             raise ValueError(f"each level of a {self.coding} head needs a `stride`")
+        if (self.coding == "ssd") != bool(self.variances):
+            raise ValueError("an ssd head, and no other, needs `variances`")
+        if self.coding == "ssd" and any(isinstance(level.anchors, int) for level in self.levels):
+            raise ValueError("an ssd head needs the sizes of its `anchors`")
+        if any(bool(level.keypoints) != bool(self.keypoints) for level in self.levels):
+            raise ValueError("keypoints need `keypoints` in the head and in each of its levels")
+        if (self.keypoints or self.peaks) and not all(level.stride for level in self.levels):
+            raise ValueError("each level of a head with keypoints or peaks needs a `stride`")
 
-    def head(self, width: int, height: int) -> Head:
-        """Build the head for an input of this size."""
-        levels = tuple(level.level(width, height) for level in self.levels)
+    @property
+    def tensors(self) -> list[str]:
+        """The tensors that the head reads."""
+        return list(dict.fromkeys(span.output for level in self.levels for span in level.spans.values()))
+
+    def head(self, size: Size, shapes: Shapes) -> Head:
+        """Build the head for an input of this size, and tensors of these shapes after the batch axis."""
         return Head(
             "described",
             self.classes,
-            levels,
+            tuple(one for level in self.levels for one in level.levels(size, self.anchor_order, shapes)),
             self.coding,
             self.activation,
             self.bins,
             self.cell_offset,
             self.background,
             iou=DEFAULT_IOU if self.nms else None,
+            extras=self.keypoints.extras() if self.keypoints else None,
+            variances=self.variances or (1.0, 1.0),
+            y_first=self.y_first,
+            exponents=self.exponents,
+            peaks=self.peaks,
         )
 
 

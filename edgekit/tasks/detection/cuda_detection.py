@@ -139,7 +139,11 @@ class DetectionStage:
             activation=records.ACTIVATIONS.index(head.activation),
             bins=head.bins,
             multi_label=options.multi_label,
+            y_first=head.y_first,
+            peaks=head.peaks,
             cell_offset=head.cell_offset,
+            variances=head.variances,
+            exponents=head.exponents,
         )
         self._suppress = records.record(
             records.SUPPRESSION,
@@ -218,14 +222,14 @@ def _locate(buffers: GpuBuffers, span: Span | None) -> tuple[int, ...]:
     cell_stride, channel_stride = (channels, 1) if span.channels_last else (1, cells)
     start = (span.cell * cell_stride + span.channel * channel_stride) * dtype.itemsize
     address = buffers.pointers[span.output] + start
-    return address, channels * cells, cell_stride, channel_stride, records.is_half(dtype)
+    return address, channels * cells, cell_stride * span.step, channel_stride, records.is_half(dtype)
 
 
 def _level_blocks(head: Head, locate: _Locate) -> NDArray[np.void]:
     """Return a `Level` struct for each thread block of the decode kernel."""
     blocks = []
     for level, before in zip(head.levels, head.cells_before, strict=True):
-        spans = locate(level.box), locate(level.scores), locate(level.objectness)
+        spans = locate(level.box), locate(level.scores), locate(level.objectness), locate(level.size)
         for first in range(0, level.cells, _DECODE_THREADS):
             blocks.append((*spans, first, level.cells, level.columns, before, *level.stride, *level.anchor))
     return np.array(blocks, records.LEVEL)

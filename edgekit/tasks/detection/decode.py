@@ -41,6 +41,8 @@ def not_finite() -> InferenceError:
 
 def raw_threshold(head: Head, conf: float) -> float:
     """Return the raw value at or below which no class or objectness channel can give a score above `conf`."""
+    if head.exponents != (1, 1):
+        conf = max(conf, 0) ** (1 / min(head.exponents))
     if head.activation == "none":
         return conf
     if head.activation == "softmax" or conf <= 0:
@@ -118,12 +120,12 @@ def extra_channels(outputs: Tensors, head: Head, cells: Indices) -> Floats:
     return channels
 
 
-def cell_positions(head: Head, cells: Indices) -> tuple[Floats, Floats]:
-    """Return the grid positions and the strides of these cells, which are counted through all levels."""
+def cell_positions(head: Head, cells: Indices) -> tuple[Floats, Floats, Floats]:
+    """Return the grid positions, the strides and the anchors of these cells, which are counted through all levels."""
     table = np.empty((len(cells), 3, 2), np.float32)
     for level, rows, own in _by_level(head, cells):
         table[rows] = _grid(level.columns, level.rows, *level.stride, *level.anchor)[own]
-    return table[:, 0], table[:, 1]
+    return table[:, 0], table[:, 1], table[:, 2]
 
 
 def _by_level(head: Head, cells: Indices) -> Iterator[tuple[Level, Indices, Indices]]:
@@ -134,21 +136,47 @@ def _by_level(head: Head, cells: Indices) -> Iterator[tuple[Level, Indices, Indi
 
 def _scores(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
     raw = _joined([_rows(outputs, level.scores, level, head.score_channels, cells) for level, cells in chosen])
+    activate = np.asarray if head.activation == "none" else sigmoid
     if head.activation == "softmax":
         first = -head.score_channels.start
-        return _softmax(raw)[:, first : first + head.classes]
-    activate = sigmoid if head.activation == "sigmoid" else np.asarray
-    scores, start = activate(raw), 0
+        scores = _softmax(raw)[:, first : first + head.classes]
+    else:
+        scores = activate(raw)
+    start = 0
     for level, cells in chosen:
+        own = scores[start : start + len(cells)]
         if level.objectness:
-            objectness = _joined([_rows(outputs, level.objectness, level, range(1), cells)])
-            scores[start : start + len(cells)] *= activate(objectness)
+            objectness = activate(_joined([_rows(outputs, level.objectness, level, range(1), cells)]))
+            if head.exponents == (1, 1):
+                own *= objectness
+            else:
+                own[:] = own.clip(0) ** head.exponents[0] * objectness.clip(0) ** head.exponents[1]
+        elif head.peaks:
+            own *= _are_peaks(channels_of(outputs, level.scores, level, range(head.classes)), level, cells)
         start += len(cells)
     return scores
 
 
+def _are_peaks(heat: NDArray[Any], level: Level, cells: Indices) -> NDArray[np.bool_]:
+    """Tell, as cells by classes, whether no neighbour of a cell is higher."""
+    row, column = np.divmod(cells, level.columns)
+    steps = np.arange(-1, 2)[:, None]
+    around = (row + steps).clip(0, level.rows - 1)[:, None] * level.columns + (column + steps).clip(
+        0, level.columns - 1
+    )
+    return np.asarray(heat.T[cells] >= heat.T[around].max(axis=(0, 1)))
+
+
+def _box_rows(outputs: Tensors, head: Head, level: Level, cells: Indices) -> NDArray[Any]:
+    if level.size:
+        return np.hstack([_rows(outputs, span, level, range(2), cells) for span in (level.box, level.size)])
+    return _rows(outputs, level.box, level, range(4 * head.bins), cells)
+
+
 def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
-    raw = _joined([_rows(outputs, level.box, level, range(4 * head.bins), cells) for level, cells in chosen])
+    raw = _joined([_box_rows(outputs, head, level, cells) for level, cells in chosen])
+    if head.y_first:
+        raw = raw[:, [1, 0, 3, 2]]
     if head.bins > 1:  # DFL: each side is the mean of a distribution over bins
         raw = (_softmax(raw.reshape(-1, 4, head.bins)) * np.arange(head.bins, dtype=np.float32)).sum(axis=2)
     first, second = raw[:, :2], raw[:, 2:]
@@ -164,6 +192,15 @@ def _boxes(outputs: Tensors, head: Head, chosen: _LevelCells) -> Floats:
         size = np.square(2 * sigmoid(second)) * anchor
     elif head.coding == "yolox":
         centre, size = (grid + first) * stride, np.exp(second) * stride
+    elif head.coding == "ssd":
+        centre = (grid + head.cell_offset) * stride + head.variances[0] * first * anchor
+        size = np.exp(head.variances[1] * second) * anchor
+    elif head.coding == "centernet":
+        centre, size = (grid + head.cell_offset) * stride + first * anchor, second * anchor
+    elif head.coding == "yolov3":
+        centre, size = (grid + sigmoid(first)) * stride, np.exp(second) * anchor
+    elif head.coding == "fastestdet":
+        centre, size = (grid + np.tanh(first)) * stride, sigmoid(second) * anchor
     else:
         assert head.coding == "cxcywh"
         centre, size = first * stride, second * stride
@@ -191,7 +228,7 @@ def table_of(tensor: NDArray[Any], span: Span) -> NDArray[Any]:
 def channels_of(outputs: Tensors, span: Span, level: Level, channels: range) -> NDArray[Any]:
     """View some of a span's channels, as channels by cells."""
     table = table_of(outputs[span.output], span)
-    return table[span.channel + channels.start : span.channel + channels.stop, span.cell : span.cell + level.cells]
+    return table[span.channel + channels.start : span.channel + channels.stop, span.cells(level.cells)]
 
 
 def _rows(outputs: Tensors, span: Span, level: Level, channels: range, cells: Indices) -> NDArray[Any]:

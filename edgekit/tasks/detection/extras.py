@@ -63,9 +63,16 @@ def keypoints_of(head: Head, survivors: Survivors) -> Floats:
     """Return (N, K, 3) keypoints: x and y in network pixels, and how likely the point is to be visible."""
     extras = _extras(head)
     raw = survivors.channels.reshape(-1, extras.channels // extras.point_channels, extras.point_channels)
-    grid, stride = cell_positions(head, survivors.cells)
+    grid, stride, anchor = (pairs[:, None] for pairs in cell_positions(head, survivors.cells))
     points = np.ones((*raw.shape[:2], 3), np.float32)
-    points[..., :2] = (grid[:, None] + extras.gain * raw[..., :2] + extras.offset) * stride[:, None]
+    moved = extras.gain * (raw[..., 1::-1] if head.y_first else raw[..., :2])
+    if extras.unit == "stride":
+        points[..., :2] = (grid + moved + extras.offset) * stride
+    elif extras.unit == "anchor":
+        points[..., :2] = (grid + extras.offset) * stride + moved * anchor
+    else:
+        corner, far_corner = survivors.xyxy[:, None, :2], survivors.xyxy[:, None, 2:]
+        points[..., :2] = corner + (moved + extras.offset) * (far_corner - corner)
     if extras.visibility:
         with np.errstate(over="ignore"):
             points[..., 2] = sigmoid(raw[..., 2])
@@ -83,7 +90,7 @@ def angles_of(head: Head, survivors: Survivors) -> Floats:
 
 def corners_of(head: Head, survivors: Survivors) -> Floats:
     """Return the oriented boxes' (N, 4, 2) corners, in network pixels."""
-    grid, stride = cell_positions(head, survivors.cells)
+    grid, stride, _ = cell_positions(head, survivors.cells)
     return rotated_corners(survivors.xyxy, (grid + head.cell_offset) * stride, angles_of(head, survivors))
 
 

@@ -1,6 +1,6 @@
 // Raw outputs to candidates. Scores are thresholded first, and only the survivors' boxes are decoded.
 
-enum Coding { LTRB, YOLOV5, YOLOX, XYXY, CXCYWH };
+enum Coding { LTRB, YOLOV5, YOLOX, XYXY, CXCYWH, SSD, CENTERNET, YOLOV3, FASTESTDET };
 enum Activation { SIGMOID, SOFTMAX, NONE };
 
 // Strides count elements.
@@ -11,7 +11,7 @@ struct Span {
 
 // One block's share of a level.
 struct Level {
-    Span box, scores, objectness;
+    Span box, scores, objectness, size;  // the last two may have no data
     int first_cell, cells, columns, cells_before;  // cells_before: in all earlier levels
     float stride_x, stride_y, anchor_width, anchor_height;
 };
@@ -22,8 +22,8 @@ struct Head {
     Job* jobs;
     float4* boxes;  // for each image and cell; only a candidate's is written
     uint64* keys;
-    int cells, key_capacity, classes, first_score, end_score, coding, activation, bins, multi_label;
-    float cell_offset;
+    int cells, key_capacity, classes, first_score, end_score, coding, activation, bins, multi_label, y_first, peaks;
+    float cell_offset, variances[2], exponents[2];
 };
 
 // One cell's channels.
@@ -80,23 +80,47 @@ __device__ float4 decode_box(const Head& head, const Level& level, int image, in
     Channels box(level.box, image, cell);
     float t[4], x = cell % level.columns, y = cell / level.columns, sx = level.stride_x, sy = level.stride_y;
 #pragma unroll
-    for (int side = 0; side < 4; side++) t[side] = box_channel(box, side, head.bins);
+    for (int side = 0; side < 4; side++) {
+        int channel = side ^ head.y_first;
+        t[side] = side >= 2 && level.size.data ? Channels(level.size, image, cell).at(channel - 2)
+                                               : box_channel(box, channel, head.bins);
+    }
     if (head.coding == XYXY) return make_float4(t[0] * sx, t[1] * sy, t[2] * sx, t[3] * sy);
     if (head.coding == LTRB) {
         x += head.cell_offset, y += head.cell_offset;
         return make_float4((x - t[0]) * sx, (y - t[1]) * sy, (x + t[2]) * sx, (y + t[3]) * sy);
     }
-    float width, height;
+    float width, height, aw = level.anchor_width, ah = level.anchor_height;
     if (head.coding == YOLOV5) {
         x = (x + 2 * sigmoid(t[0]) - 0.5f) * sx, y = (y + 2 * sigmoid(t[1]) - 0.5f) * sy;
         width = 2 * sigmoid(t[2]), height = 2 * sigmoid(t[3]);
-        width = width * width * level.anchor_width, height = height * height * level.anchor_height;
+        width = width * width * aw, height = height * height * ah;
     } else if (head.coding == YOLOX) {
         x = (x + t[0]) * sx, y = (y + t[1]) * sy, width = expf(t[2]) * sx, height = expf(t[3]) * sy;
+    } else if (head.coding == SSD) {
+        x = (x + head.cell_offset) * sx + head.variances[0] * t[0] * aw;
+        y = (y + head.cell_offset) * sy + head.variances[0] * t[1] * ah;
+        width = expf(head.variances[1] * t[2]) * aw, height = expf(head.variances[1] * t[3]) * ah;
+    } else if (head.coding == CENTERNET) {
+        x = (x + head.cell_offset) * sx + t[0] * aw, y = (y + head.cell_offset) * sy + t[1] * ah;
+        width = t[2] * aw, height = t[3] * ah;
+    } else if (head.coding == YOLOV3) {
+        x = (x + sigmoid(t[0])) * sx, y = (y + sigmoid(t[1])) * sy, width = expf(t[2]) * aw, height = expf(t[3]) * ah;
+    } else if (head.coding == FASTESTDET) {
+        x = (x + tanhf(t[0])) * sx, y = (y + tanhf(t[1])) * sy, width = sigmoid(t[2]) * aw, height = sigmoid(t[3]) * ah;
     } else {
         x = t[0] * sx, y = t[1] * sy, width = t[2] * sx, height = t[3] * sy;
     }
     return make_float4(x - width / 2, y - height / 2, x + width / 2, y + height / 2);
+}
+
+// Whether no neighbour of a cell has a higher value for this class.
+__device__ bool is_peak(const Level& level, int image, int cell, int class_id, float raw) {
+    int column = cell % level.columns, row = cell / level.columns, rows = level.cells / level.columns;
+    for (int y = row - (row > 0); y <= row + (row + 1 < rows); y++)
+        for (int x = column - (column > 0); x <= column + (column + 1 < level.columns); x++)
+            if (Channels(level.scores, image, y * level.columns + x).at(class_id) > raw) return false;
+    return true;
 }
 
 // One thread for each cell; blockIdx.y is the image.
@@ -115,9 +139,12 @@ extern "C" __global__ void decode(Head head) {
     if (gate != gate || gate == __uint_as_float(0x7f800000)) atomicOr(&job.not_finite, 1);
     if (!(gate > raw_threshold)) return;
 
-    float factor = !has_objectness ? 1 : head.activation == SIGMOID ? sigmoid(gate) : gate, total = 0;
-    if (head.activation == SOFTMAX)
-        scores.each(head.first_score, head.end_score, [&](int, float logit) { total += expf(logit - gate); });
+    float factor = !has_objectness ? 1 : head.activation == NONE ? gate : sigmoid(gate), largest = gate, total = 0;
+    if (head.exponents[1] != 1) factor = powf(factor, head.exponents[1]);
+    if (head.activation == SOFTMAX) {
+        if (has_objectness) largest = scores.largest(head.first_score, head.end_score);
+        scores.each(head.first_score, head.end_score, [&](int, float logit) { total += expf(logit - largest); });
+    }
 
     int place = level.cells_before + cell, best_class = -1;
     float best = conf;
@@ -130,10 +157,11 @@ extern "C" __global__ void decode(Head head) {
     };
     scores.each(0, head.classes, [&](int class_id, float raw) {
         if (raw <= raw_threshold) return;
-        float score = head.activation == SOFTMAX ? expf(raw - gate) / total
-                                                 : (head.activation == SIGMOID ? sigmoid(raw) : raw) * factor;
+        float score = head.activation == SOFTMAX ? expf(raw - largest) / total
+                                                 : head.activation == SIGMOID ? sigmoid(raw) : raw;
+        score = (head.exponents[0] == 1 ? score : powf(score, head.exponents[0])) * factor;
         finite &= isfinite(score);
-        if (!(score > best)) return;
+        if (!(score > best) || (head.peaks && !is_peak(level, image, cell, class_id, raw))) return;
         if (head.multi_label) propose(class_id, score);
         else best = score, best_class = class_id;
     });

@@ -61,8 +61,8 @@ def _as_boxes(trace: DecodeTrace, size: Size, boxes: Table) -> HeadCandidate | N
     if low.min() < -0.15 or high.max() > 1.15 or (not queries and (low.max() > 0.3 or high.min() < 0.7)):
         return None
     level = Level(len(boxes.rows), 1, (float(unit[0]), float(unit[1])), boxes.span, boxes.span)
-    head = Head("DETR" if queries else "SSD", 1, (level,), coding, iou=None if queries else 0.5)
-    return HeadCandidate(head, "read" if ordered and not queries else "assumed", y_first=y_first)
+    head = Head("DETR" if queries else "SSD", 1, (level,), coding, iou=None if queries else 0.5, y_first=y_first)
+    return HeadCandidate(head, "read" if ordered and not queries else "assumed")
 
 
 def _are_queries(trace: DecodeTrace, centres: Floats) -> bool:
