@@ -5,8 +5,8 @@ from dataclasses import replace
 from edgekit.bundle import DetectionOutput, ModelSpec, Origin
 from edgekit.compiler.analysers.analyser import Analyser
 from edgekit.compiler.heads.decode_trace import probe
+from edgekit.compiler.heads.head_choice import choose_head
 from edgekit.compiler.heads.head_search import CutGraph, cut_at_head
-from edgekit.compiler.heads.mirror_check import choose_head
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions

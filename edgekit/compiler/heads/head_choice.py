@@ -1,0 +1,159 @@
+"""Choosing among heads that the graph cannot verify, by how well their boxes follow the objects in the frames."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from edgekit.bundle import ModelSpec, Origin
+from edgekit.compiler.heads.family import HeadCandidate
+from edgekit.compiler.heads.head_trial import ANCHORS, HeadTrial, run_trials
+from edgekit.compiler.heads.scene_check import FEWEST_FRAMES, STAGE, inconclusive
+from edgekit.compiler.network import Samples
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
+from edgekit.errors import ModelError, option
+from edgekit.progress import Progress
+
+_MOST_FRAMES, _MOST_FRAMES_WITH_OBJECTS = 96, 24
+_ENOUGH_OBJECTS = 20  # for one reading; telling several apart takes twice as many
+
+
+class HeadChoice(NamedTuple):
+    """The chosen candidate, with the origins of its settings and notes on what is assumed."""
+
+    position: int  # among the candidates
+    origins: dict[str, Origin]
+    notes: list[str]
+
+
+def choose_head(
+    candidates: list[HeadCandidate], runner: CandidateRunner, spec: ModelSpec, samples: Samples, progress: Progress
+) -> HeadChoice:
+    """Choose the candidate that fits the frames best. With no candidates, check the user's decode function.
+
+    If the frames show too little, the first candidate is taken with a note, unless it is only a guess. A head that the
+    graph itself verifies is taken as it is: the scene check of the finished bundle covers it.
+
+    Raises:
+        ModelError: No candidate fits, or the frames cannot tell which guess is right.
+    """
+    first = candidates[0] if candidates else None
+    origin = first.boxes if first else "given"
+    # Corners that a graph decodes in a way of its own may be in other units than the input's pixels.
+    if first and origin == "read" and first.head.coding != "xyxy":
+        return _choice(first, 0, origin)
+    specs = [spec.with_head(one.head, ("",) * one.head.classes) for one in candidates] or [spec]
+    trials = [HeadTrial(one, runner.network.decode) for one in specs]
+    _measure(trials, runner, spec, samples, progress)
+
+    if best := _best(trials):
+        position = trials.index(best)
+        if origin == "given":
+            return _choice(first, 0, origin)
+        if candidates[position].guessed and any(best.is_confused_with(other) for other in _passed(trials)):
+            raise ModelError(
+                f"The outputs can be read in several ways that give different boxes, and the {option('calib')} frames"
+                f" fit them equally well. {_ways_out()}{candidates[position].draft}"
+            )
+        return _choice(candidates[position], position, "measured")
+    unrefuted = [trial for trial in trials if not trial.evidence.fault]
+    if not any(trial is trials[0] or trial.evidence.objects for trial in unrefuted):
+        position = min(range(len(trials)), key=lambda at: trials[at].evidence.broken_share)
+        closest = candidates[position] if first else None
+        raise ModelError(_misfit(closest, trials[position]) + (closest.draft if closest else ""))
+    if first and (first.guessed or trials[0] not in unrefuted):
+        likeliest = candidates[trials.index(unrefuted[0])]
+        weak = f", and the {option('calib')} frames are inconclusive" * bool(samples)
+        raise ModelError(
+            f"The model's outputs look like a {likeliest.head.family} head, but nothing in the file confirms"
+            f" that{weak}. Pass {option('calib')} with frames that show what it detects, or describe the head in"
+            f" a {option('recipe')} file.{likeliest.draft}"
+        )
+    if origin != "read" and trials[0].evidence.suspect:
+        raise ModelError(
+            f"{inconclusive(trials[0].evidence)} Most of the weak detections in these do not follow their objects, so"
+            f" the boxes may be coded in another way.{first.draft if first else ''}"
+        )
+    choice = _choice(first, 0, origin)
+    if samples and origin != "read":  # the check of the finished bundle speaks for a head that was read
+        choice.notes.append(inconclusive(trials[0].evidence))
+    elif origin == "given":
+        choice.notes.append(f"Your description of the head was not checked. Pass {option('calib')} frames to check it.")
+    return choice
+
+
+def _measure(
+    trials: Sequence[HeadTrial], runner: CandidateRunner, spec: ModelSpec, samples: Samples, progress: Progress
+) -> None:
+    """Run frames until one reading clearly fits or none can. A refuted one is dropped once another has passed."""
+    total, turn = min(len(samples), _MOST_FRAMES), 0
+    for done, sample in enumerate(samples[:total]):
+        progress(STAGE, done, total)
+        turn += run_trials(trials, runner, spec, sample, turn)
+        if best := _best(trials):
+            trials = [trial for trial in trials if not trial.evidence.fault]
+            settled = best.evidence.objects >= _ENOUGH_OBJECTS * min(len(trials), 2)
+        else:
+            settled = all(trial.evidence.fault and trial.evidence.measured >= _ENOUGH_OBJECTS for trial in trials)
+        if turn == _MOST_FRAMES_WITH_OBJECTS or (settled and turn >= FEWEST_FRAMES):
+            break
+    if total:
+        progress(STAGE, total, total)
+
+
+def _passed(trials: Sequence[HeadTrial]) -> list[HeadTrial]:
+    return [trial for trial in trials if trial.evidence.passed]
+
+
+def _best(trials: Sequence[HeadTrial]) -> HeadTrial | None:
+    """Return the first that passed, unless a later one is clearly better."""
+    best = None
+    for trial in _passed(trials):
+        best = trial if best is None or trial.beats(best) else best
+    return best
+
+
+def _misfit(candidate: HeadCandidate | None, trial: HeadTrial) -> str:
+    fault, recipe = trial.evidence.fault, option("recipe")
+    if candidate is None:
+        return f"With the decode function, {fault}. Correct it: it must give corners in the network's pixels."
+    if candidate.boxes == "given":
+        return f"With the head that the recipe describes, {fault}. Correct the description (see docs/models.md)."
+    if candidate.assumed_anchors and fault.startswith(ANCHORS.fault):
+        return (
+            f"The model's anchors are not in the file, and the standard ones do not fit it: its {fault}. List the"
+            f" `anchors` that it was trained with in a TOML file and pass it with {recipe}, or export the model with"
+            " its box decoding."
+        )
+    looks = f"The outputs look like a {candidate.head.family} head"
+    return f"{looks}, but its {fault}, so they are coded in another way. {_ways_out()}"
+
+
+def _ways_out() -> str:
+    return (
+        f"Export the model with its box decoding, or describe the head in a {option('recipe')} file"
+        " (see docs/models.md)."
+    )
+
+
+def _choice(candidate: HeadCandidate | None, position: int, boxes: Origin) -> HeadChoice:
+    origins, notes = {"boxes": boxes}, []
+    if candidate is None:
+        return HeadChoice(position, origins, [])
+    if candidate.assumed_anchors or candidate.head.coding in ("yolov5", "yolov3", "ssd"):
+        origins["anchors"] = "assumed" if candidate.assumed_anchors else boxes
+    if candidate.assumed_anchors:
+        notes.append(
+            f"The anchors are not in the file, so {candidate.assumed_anchors}'s standard ones are assumed."
+            " If training changed them, every box is the wrong size:"
+            f" list them as `anchors` in a {option('recipe')} file."
+        )
+    elif boxes == "assumed":
+        notes.append(
+            f"The graph does not show how its boxes are coded, so the usual {candidate.head.family} coding is assumed."
+            f" {option('calib')} frames in which the model finds objects would check it."
+        )
+    if candidate.drops_outputs:
+        kept = f"boxes and {extras}" if (extras := candidate.head.extras) and extras.kind != "angle" else "boxes"
+        notes.append(
+            f"The model also predicts values in a format that edgekit does not know. Only its {kept} are returned."
+        )
+    return HeadChoice(position, origins, notes)

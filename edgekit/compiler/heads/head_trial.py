@@ -1,0 +1,204 @@
+"""Trying readings of one graph's outputs on a frame. The network runs once a view, however many readings there are.
+
+A reading that the graph does not verify has more ways to be wrong, so it is held to more rules than the scene check's.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgekit.backends.executor import Sample, Tensors
+from edgekit.bundle import ModelSpec
+from edgekit.compiler.heads.scene_check import KEYPOINT_LIMIT, SLACK, VISIBLE, Evidence, Rule, keypoint_errors
+from edgekit.compiler.heads.scene_views import (
+    CONFIDENT,
+    LEAST_IOU,
+    OBJECTS_A_FRAME,
+    Matches,
+    Pair,
+    View,
+    Views,
+    centres,
+    picture_size,
+    sizes,
+)
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
+from edgekit.errors import InferenceError
+from edgekit.tasks.detection.decode import Floats, decode
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.detection.nms import iou
+from edgekit.tasks.detection.postprocess import postprocess
+from edgekit.tasks.task import CallOptions, DecodeFunction, FrameSize
+
+# The error is 1 - IoU. Trained detectors have about 0.1, and exchanged anchors more than 0.2.
+ANCHORS = Rule("boxes for one object disagree", 0.18)
+# The error is the share of the cells.
+_BACKGROUND = Rule("scores are high even where there is no object, as if activated twice", 0.5, clear_only=False)
+
+# The error is a share of the box's width, and a mirror doubles it.
+_LEFT, _RIGHT = (
+    Rule(f"boxes lie to the {side} of their objects, as a mirrored frame shows", 0.1, clear_only=False)
+    for side in ("left", "right")
+)
+_MIRRORED_KEYPOINTS = Rule("keypoints do not follow their objects when a frame is mirrored", KEYPOINT_LIMIT)
+# The error is the share of an object's visible keypoints.
+_KEYPOINTS_INSIDE = Rule("keypoints lie outside their boxes", 0.5)
+# The error is the logarithm of the factor. Beyond the square root of 2, a box has an IoU under 0.5 with the right one.
+_TOO_LARGE, _TOO_SMALL = (
+    Rule(f"boxes are too {size}, as cutting an object off shows", np.log(2) / 2) for size in ("large", "small")
+)
+
+_OPTIONS = CallOptions(conf=CONFIDENT / 2, max_det=30)
+_NOTHING = Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
+_SAME_OBJECT_IOU = 0.3
+_NEIGHBOURS = 4  # the next best cells for an object
+_SAME_BOX_IOU = 0.8
+_CUT, _LEAST_CHANGE = 0.3, 0.1  # of a box's side
+_CLEAR_LEAD = 0.1  # errors that are a tenth smaller
+_PIXELS, _SHARES = (0.5, 64), (0.01, 1)  # errors below the first are all alike, and so are those above the second
+
+
+class HeadTrial:
+    """One reading of the outputs, with the evidence for it and the sizes of its errors."""
+
+    def __init__(self, spec: ModelSpec, function: DecodeFunction | None) -> None:
+        self.evidence = Evidence()
+        self._spec, self._function = spec, function
+        self._box_errors: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
+        self._keypoint_errors: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
+        self._has_anchors = bool(spec.head and len({level.anchor for level in spec.head.levels}) > 1)
+        self._best_boxes: dict[int, Floats] = {}  # by turn
+
+    def detect(self, outputs: Tensors, size: FrameSize | None) -> Detections:
+        """Return the best detections, clipped to a picture of this size if one is given. An overflow gives none."""
+        try:
+            return postprocess(outputs, self._spec, _OPTIONS, size, self._function)
+        except InferenceError:
+            return _NOTHING
+
+    def add_frame(self, turn: int, plain: Detections, views: Views, outputs: Sequence[Tensors]) -> None:
+        """Add a frame's detections, given the network's outputs for each of its views."""
+        matches = self.evidence.add_frame(plain, views, (self.detect(one, views.shifted.size) for one in outputs))
+        self._add_offsets(matches[-1])
+        self._add_keypoints(plain, matches[-1])
+        self._best_boxes[turn] = plain.xyxy[0]
+        for view, pairs in enumerate(matches):
+            self._add_box_errors(view, pairs.expected.xyxy, pairs.found.xyxy)
+            errors = keypoint_errors(pairs, any_order=pairs is matches[-1])
+            self._keypoint_errors[view, "place"] += _logarithms(errors[np.isfinite(errors)], _SHARES)
+
+    def add_cells(self, outputs: Tensors) -> None:
+        """Add how well the cells that see one object agree, in a head that leaves it to NMS to choose among them."""
+        if (head := self._spec.head) is None or head.iou is None:
+            return
+        found = decode(outputs, head, CallOptions(conf=CONFIDENT))
+        order = np.argsort(-found.confidence, kind="stable")
+        xyxy, confidence, class_id = found.xyxy[order], found.confidence[order], found.class_id[order]
+        self.evidence.add(_BACKGROUND, len(xyxy) / head.cells, confidence[0])
+        free = np.ones(len(xyxy), bool)
+        for _ in range(OBJECTS_A_FRAME):
+            if not free.any():
+                break
+            free[best := free.argmax()] = False
+            ious = iou(xyxy[best], xyxy)
+            others = np.flatnonzero(free & (ious > _SAME_OBJECT_IOU) & (class_id == class_id[best]))
+            free[others] = False
+            if len(others):
+                self._add_box_errors(-1, xyxy[[best]], xyxy[others[:_NEIGHBOURS]])
+                if self._has_anchors:
+                    self.evidence.add(ANCHORS, 1 - ious[others].mean(), confidence[best])
+
+    def add_cut(self, outputs: Tensors, view: View, in_view: Tensors) -> None:
+        """Add by what factor boxes are too large, given a view that shifts part of an object out of the picture.
+
+        No other view shows a factor that all boxes share. Here only one side of a right box moves, so its size changes
+        by twice as much as its centre does. A box that is k times too large changes by 2k times as much.
+        """
+        axis, towards = int(not view.offset[0]), np.sign(sum(view.offset))
+        edge = self._spec.recipes[0].place(*view.size)[axis] + view.size[axis] * (towards > 0)
+        before, after = view.move(self.detect(outputs, None)), self.detect(in_view, None)
+        overlaps = iou(before.xyxy[:, None], after.xyxy[None]) * (before.class_id[:, None] == after.class_id)
+        sides, inside = sizes(before.xyxy)[:, axis], (edge - centres(before.xyxy)[:, axis]) * towards
+        cut = (before.confidence > CONFIDENT) & (inside > 0) & (inside < sides / 2)
+        for row in np.flatnonzero(cut & (overlaps.max(axis=1, initial=0) > LEAST_IOU)):
+            pair = np.array([before.xyxy[row], after.xyxy[overlaps[row].argmax()]])
+            shrunk, moved = -np.diff(sizes(pair)[:, axis])[0], -2 * towards * np.diff(centres(pair)[:, axis])[0]
+            if min(shrunk, moved) > 0 and max(shrunk, moved) > _LEAST_CHANGE * sides[row]:  # some models keep the whole
+                error = np.log(shrunk / moved)
+                self.evidence.add(_TOO_LARGE, error, before.confidence[row])
+                self.evidence.add(_TOO_SMALL, -error, before.confidence[row])
+
+    def beats(self, other: "HeadTrial") -> bool:
+        """Tell whether its boxes have clearly smaller errors or, where they are alike, its keypoints."""
+        boxes = _lead(self._box_errors, other._box_errors)
+        return (
+            boxes if abs(boxes) > _CLEAR_LEAD else _lead(self._keypoint_errors, other._keypoint_errors)
+        ) > _CLEAR_LEAD
+
+    def is_confused_with(self, other: "HeadTrial") -> bool:
+        """Tell whether another reading fits as well, though its boxes are different."""
+        ious = [
+            iou(box, other._best_boxes[turn]) for turn, box in self._best_boxes.items() if turn in other._best_boxes
+        ]
+        return bool(ious and np.median(ious) < _SAME_BOX_IOU and not self.beats(other))
+
+    def _add_offsets(self, mirrored: Matches) -> None:
+        """Add how far to one side boxes lie. Half a cell leaves much overlap, but is always to the same side."""
+        expected, found = mirrored
+        gaps, widths = (centres(found.xyxy) - centres(expected.xyxy))[:, 0], sizes(expected.xyxy)[:, 0]
+        for rule, side in ((_LEFT, -1), (_RIGHT, 1)):
+            self.evidence.add(rule, np.nan_to_num((side * gaps - 2 * SLACK) / widths), expected.confidence)
+
+    def _add_keypoints(self, plain: Detections, mirrored: Matches) -> None:
+        self.evidence.add_keypoints(_MIRRORED_KEYPOINTS, mirrored, any_order=True)
+        if plain.keypoints is not None and len(points := plain.keypoints[0, plain.keypoints[0, :, 2] > VISIBLE, :2]):
+            outside = (np.abs(points - centres(plain.xyxy)[0]) > (0.5 + KEYPOINT_LIMIT) * sizes(plain.xyxy)[0]).any(
+                axis=1
+            )
+            self.evidence.add(_KEYPOINTS_INSIDE, outside.mean(), plain.confidence[0])
+
+    def _add_box_errors(self, view: int, expected: Floats, found: Floats) -> None:
+        """Keep centres and sizes apart, since IoU would favour a reading that makes every box larger."""
+        gaps = np.linalg.norm(centres(found) - centres(expected), axis=1)
+        self._box_errors[view, "centre"] += _logarithms(gaps, _PIXELS)
+        self._box_errors[view, "size"] += _logarithms(np.abs(np.log(sizes(found) / sizes(expected))).mean(1), _SHARES)
+
+
+def run_trials(
+    trials: Sequence[HeadTrial], runner: CandidateRunner, spec: ModelSpec, sample: Sample, turn: int
+) -> bool:
+    """Add a sample's evidence to each trial, and tell whether any of them finds an object in it."""
+    size, outputs = picture_size(sample, spec), runner.run(sample, spec)
+    found = ((trial, trial.detect(outputs, size)) for trial in trials)
+    if not (seeing := [(trial, plain) for trial, plain in found if (plain.confidence > CONFIDENT).any()]):
+        return False
+    views = Views.of(size, turn)
+    in_views = [runner.run(view.of(sample, spec), spec) for view in views]
+    for trial, plain in seeing:
+        trial.add_frame(turn, plain, views, in_views)
+        trial.add_cells(outputs)
+    _, plain = min(seeing, key=lambda pair: pair[0].evidence.broken_share)
+    cut = _cutting(plain.xyxy[0], size, turn % 2)
+    in_cut = runner.run(cut.of(sample, spec), spec)
+    for trial, _ in seeing:
+        trial.add_cut(outputs, cut, in_cut)
+    return True
+
+
+def _cutting(box: Floats, size: FrameSize, axis: int) -> View:
+    """Return the view that shifts part of a box over the nearer edge of the picture, along one axis."""
+    start, end = box[axis::2].tolist()
+    part = _CUT * (end - start)
+    shift = float(np.ceil(size[axis] - end + part) if start + end > size[axis] else np.floor(-start - part))
+    return View(size, offset=(0, shift) if axis else (shift, 0))
+
+
+def _logarithms(errors: Floats, limits: Pair) -> list[float]:
+    return list(np.log(np.fmin(errors, limits[1]) + limits[0]))
+
+
+def _lead(ours: dict[tuple[int, str], list[float]], theirs: dict[tuple[int, str], list[float]]) -> float:
+    """Return how much smaller our errors are, as the logarithm of a ratio of geometric means."""
+    leads = [np.mean(theirs[kind]) - np.mean(errors) for kind, errors in ours.items() if errors and theirs.get(kind)]
+    return float(np.mean(leads or 0))

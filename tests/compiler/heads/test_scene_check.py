@@ -1,0 +1,164 @@
+"""Boxes must follow their objects: right readings of trained models pass, and each planted fault is refused."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from edgekit import sample
+from edgekit.compiler.heads.family import HeadCandidate
+from edgekit.compiler.heads.head_choice import choose_head
+from edgekit.compiler.heads.scene_check import check_scene
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
+from edgekit.errors import ModelError, VerificationError
+from edgekit.media.images import find_images, read_image
+from edgekit.progress import silent
+from edgekit.tasks.detection.decode import level_boxes, level_scores
+from edgekit.tasks.task import CallOptions
+from tests.compiler.heads.real import analysed
+from tests.compiler.heads.toys import UNIT_RGB
+
+SCENES = [[sample.scene(seed).image] for seed in range(16)]
+
+
+class CountingRunner(CandidateRunner):
+    runs = 0
+
+    def run(self, images, spec):
+        self.runs += 1
+        return super().run(images, spec)
+
+
+@pytest.fixture(scope="module")
+def network():
+    return analysed(sample.MODEL).network
+
+
+def with_levels(head, change):
+    return replace(head, levels=tuple(map(change, head.levels)))
+
+
+def strided(head, x, y):
+    return with_levels(head, lambda level: replace(level, stride=(level.stride[0] * x, level.stride[1] * y)))
+
+
+def chosen(network, candidates, frames=SCENES):
+    return choose_head(candidates, CandidateRunner(network), network.spec, frames, silent)
+
+
+def resized(xyxy, factor):
+    centres, sizes = (xyxy[:, :2] + xyxy[:, 2:]) / 2, xyxy[:, 2:] - xyxy[:, :2]
+    return np.hstack([centres - factor * sizes / 2, centres + factor * sizes / 2])
+
+
+HEAD_FAULTS = {
+    "x stride": (lambda head: strided(head, 0.8, 1), "shifted sideways"),
+    "y stride": (lambda head: strided(head, 1, 0.8), "shifted up or down"),
+    "half a cell": (lambda head: replace(head, cell_offset=0), "scaled|mirrored"),
+}
+
+
+def test_a_right_description_passes_without_a_note(network):
+    assert chosen(network, [HeadCandidate(network.spec.head, "given")]) == (0, {"boxes": "given"}, [])
+
+
+@pytest.mark.parametrize("fault", HEAD_FAULTS)
+def test_a_wrong_description_is_refused(network, fault):
+    change, cause = HEAD_FAULTS[fault]
+    with pytest.raises(ModelError, match=f"the recipe describes.*({cause})"):
+        chosen(network, [HeadCandidate(change(network.spec.head), "given")])
+
+
+def test_the_right_reading_wins_among_many_at_no_cost_in_runs(network):
+    head, runner = network.spec.head, CountingRunner(network)
+    wrong = [replace(strided(head, x, y), cell_offset=at) for x in (0.5, 1, 2) for y in (0.5, 1) for at in (0, 1)]
+    candidates = [HeadCandidate(one, "assumed", guessed=True) for one in (*wrong, head)]
+    choice = choose_head(candidates, runner, network.spec, SCENES, silent)
+    assert (choice.position, choice.origins) == (len(wrong), {"boxes": "measured"})
+    assert runner.runs <= 5 * len(SCENES)
+
+
+@pytest.mark.parametrize("frames", [[], SCENES[:1]], ids=["no frames", "one frame"])
+def test_weak_evidence_refuses_a_guess_and_leaves_a_note_on_a_standard(network, frames):
+    standard = HeadCandidate(network.spec.head, "assumed")
+    choice = chosen(network, [standard], frames)
+    assert choice.origins == {"boxes": "assumed"}
+    assert any("inconclusive" in note for note in choice.notes) == bool(frames)
+    with pytest.raises(ModelError, match=r"nothing in the file confirms(.|\n)*the draft$"):
+        chosen(network, [replace(standard, guessed=True, draft="\nthe draft")], frames)
+
+
+def with_function(network, change, activate=np.asarray):
+    head = network.spec.head
+
+    def decode(outputs):
+        boxes, scores = (
+            np.concatenate([read(outputs, head, level, np.arange(level.cells)) for level in head.levels])
+            for read in (level_boxes, level_scores)
+        )
+        return change(boxes), activate(scores)
+
+    return replace(network, spec=network.spec.with_head(None), decode=decode)
+
+
+def test_a_right_decode_function_passes(network):
+    assert chosen(with_function(network, np.asarray), []) == (0, {"boxes": "given"}, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda boxes: boxes[:, [1, 0, 3, 2]], "shifted"),
+        (lambda boxes: boxes / 320, "shifted"),
+        (lambda boxes: resized(boxes, 2), "too large"),
+        (lambda boxes: resized(boxes, 0.5), "too small|scaled"),
+        (lambda boxes: resized(boxes, 24 / (boxes[:, 2:] - boxes[:, :2])), "scaled"),
+    ],
+    ids=["y first", "normalised", "doubled", "halved", "one size"],
+)
+def test_a_wrong_decode_function_is_refused(network, change, cause):
+    with pytest.raises(ModelError, match=f"decode function.*({cause})"):
+        chosen(with_function(network, change), [])
+
+
+def detector(network, change=lambda found: found):
+    return lambda images: change(network.detect(images, CallOptions()))
+
+
+def with_keypoints(found, gain=1.0):
+    """The middles of each box's left and right sides."""
+    points = np.ones((len(found), 2, 3), np.float32)
+    points[..., 0], points[..., 1] = found.xyxy[:, ::2], gain * found.xyxy[:, 1::2].mean(axis=1, keepdims=True)
+    return replace(found, keypoints=points)
+
+
+def test_a_finished_detector_passes_in_few_runs_and_repeats_none(network):
+    calls, detect = [], detector(network, with_keypoints)
+    known = [detect(one) for one in SCENES]
+    assert check_scene(lambda one: calls.append(one) or detect(one), SCENES, network.spec, known=known) == []
+    assert 9 <= len(calls) <= 15
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda found: replace(found, xyxy=found.xyxy * np.float32([1, 0.75, 1, 0.75])), "boxes.*shifted"),
+        (lambda found: replace(found, xyxy=found.xyxy + np.float32([0, 80, 0, 80])), "boxes.*scaled"),
+        (lambda found: with_keypoints(found, 0.75), "keypoints.*shifted"),
+    ],
+    ids=["squeezed", "padding left in", "keypoints squeezed"],
+)
+def test_a_finished_detector_that_a_mirror_would_pass_is_refused(network, change, cause):
+    with pytest.raises(VerificationError, match=cause):
+        check_scene(detector(network, change), SCENES, network.spec)
+
+
+def test_too_few_objects_are_a_note_for_a_head_that_the_graph_verifies(network):
+    (note,) = check_scene(detector(network), SCENES[:1], network.spec)
+    assert "inconclusive" in note
+
+
+def test_frames_that_lack_a_models_objects_do_not_refute_its_head(data):
+    frames = [[read_image(path)] for path in find_images(data / "coco/calib")[:24]]
+    analysis = analysed(data / "strangers/v5lite-mask.onnx", frames, fit="letterbox", **UNIT_RGB)
+    assert analysis.network.spec.head.coding == "yolov5"
