@@ -1,5 +1,6 @@
 """Making a network's FP16 variant, and checking it with real half-precision rounding."""
 
+import math
 from dataclasses import dataclass, replace
 
 import cv2
@@ -7,14 +8,18 @@ import cv2
 from edgekit import graphs
 from edgekit.bundle.report import Fp16Report, ValidationCounts
 from edgekit.compare.comparison import FP16, INT8_IN_FP16, Comparison, Tolerance
-from edgekit.compiler.calibration.lazy import joined, mapped
+from edgekit.compiler.calibration.lazy import joined, mapped, selected
 from edgekit.compiler.fp16 import to_half, with_half_rounding
+from edgekit.compiler.fp16.mixed_precision import measure_peaks
 from edgekit.compiler.network import Network, Results, Samples
 from edgekit.compiler.synthetic import generated_for, images_of, with_images
+from edgekit.defaults import CONF_THRESHOLD
 from edgekit.errors import VerificationError, option
 from edgekit.progress import Progress
 
 FRAMES_CHECKED = 10
+
+_ENOUGH_DETECTIONS = 5  # with fewer, the misses that a tolerance spares are too large a share of them
 
 
 @dataclass(frozen=True)
@@ -22,18 +27,32 @@ class ValidationSet:
     """The samples on which a precision is checked."""
 
     calibration: Samples
-    real: Samples  # the first few of those
+    real: Samples  # a few of those
     generated: Samples
     detections: int  # that the FP32 network finds in `real`
     needs_objects: bool  # samples without objects check little of this model
 
     @classmethod
     def gather(cls, network: Network, calibration: Samples, frames: int = FRAMES_CHECKED) -> "ValidationSet":
-        """Take the first few calibration samples and some generated ones, and count the detections in the former."""
-        real = calibration[:frames]
-        detections = sum(one.objects for one in Results.of(network, real).observations)
-        needs_objects = network.task.comparator.finds_objects
-        return cls(calibration, real, generated_for(network.spec), detections, needs_objects)
+        """Take a few calibration samples and some generated ones, and count the detections in the former.
+
+        They are the first few, unless those show too few objects and later ones show some.
+        """
+        comparator = network.task.comparator
+        objects: list[int] = []
+        for sample in calibration:
+            objects.append(comparator.observe(network.run(sample), sample).objects)
+            if len(objects) >= frames and (sum(objects) >= _ENOUGH_DETECTIONS or not comparator.finds_objects):
+                break
+        network.unload()
+        chosen = sorted(sorted(range(len(objects)), key=lambda index: not objects[index])[:frames])
+        real, detections = selected(calibration, chosen), sum(objects[index] for index in chosen)
+        return cls(calibration, real, generated_for(network.spec), detections, comparator.finds_objects)
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the real samples show enough to outrank the generated ones."""
+        return self.detections >= _ENOUGH_DETECTIONS if self.needs_objects else len(self.real) >= FRAMES_CHECKED
 
     @property
     def report(self) -> ValidationCounts:
@@ -48,8 +67,8 @@ class ValidationSet:
             return []
         if self.real:
             return [
-                f"Little was checked: the model finds nothing in {len(self.real)} calibration frames, so only raw"
-                " outputs were compared. Pass frames with objects, and check the recipe with `edgekit inspect`."
+                f"Little was checked: the model scores nothing above {CONF_THRESHOLD} in the calibration frames, so"
+                " only raw outputs were compared. Pass frames with clear objects."
             ]
         if self.needs_objects:
             return [
@@ -69,6 +88,7 @@ class Fp16Variant:
     network: Network
     rounded: Network  # runs on the CPU as `network` does on a GPU
     report: Fp16Report
+    notes: tuple[str, ...] = ()
 
 
 def checked_half(source: Network, validation: ValidationSet, progress: Progress) -> Fp16Variant:
@@ -76,6 +96,9 @@ def checked_half(source: Network, validation: ValidationSet, progress: Progress)
 
     If the frames show objects, the first attempt keeps in FP32 only what their measured ranges require. Otherwise, or
     if that attempt fails, every norm, softmax and large reduction is kept too.
+
+    Generated samples are unlike anything in training, so a network may magnify rounding on them. If that is all that is
+    left after the last attempt, and nothing overflows, the real samples decide.
     """
     quantized = any(graphs.is_op(node, "DequantizeLinear") for node in source.model.graph)
     tolerance = INT8_IN_FP16 if quantized else FP16
@@ -89,23 +112,41 @@ def checked_half(source: Network, validation: ValidationSet, progress: Progress)
         rounded = with_half_rounding(network)
         try:
             candidate = Results.of(rounded, samples, progress, "Checking FP16")
-            comparison = _compare(reference, candidate, validation.real, tolerance, quantized).require()
+            raw, notes = _compare_outputs(reference, candidate, len(samples), tolerance), []
+            if not raw.passed and cautious and validation.is_conclusive and not _overflows(rounded, progress):
+                notes.append(
+                    f"In FP16 the model is sensitive to rounding on generated inputs, where nothing overflows but"
+                    f" {raw.cause}. It passed on your {len(validation.real)} samples, which count for more."
+                )
+                raw = _compare_outputs(reference, candidate, len(validation.real), tolerance)
+            raw.require()
+            comparison = raw.including(_compare_results(reference, candidate, validation.real, tolerance, quantized))
+            comparison.require()
         except VerificationError as failure:
             cause = failure
             continue
         report = Fp16Report(error=comparison.loss, agreement=comparison.agreement, kept_in_fp32=kept)
         if comparison.metrics:
             report["rows"] = list(comparison.metrics)
-        return Fp16Variant(network, rounded, report)
+        return Fp16Variant(network, rounded, report, tuple(notes))
     raise cause
 
 
-def _compare(
+def _overflows(rounded: Network, progress: Progress) -> bool:
+    """Tell whether any tensor is infinite on a generated sample. A later division or clip can hide that."""
+    return any(map(math.isinf, measure_peaks(rounded, (), progress).values()))
+
+
+def _compare_outputs(reference: Results, candidate: Results, count: int, tolerance: Tolerance) -> Comparison:
+    comparator = reference.network.task.comparator
+    return comparator.compare_outputs(reference.outputs[:count], candidate.outputs[:count], tolerance)
+
+
+def _compare_results(
     reference: Results, candidate: Results, real: Samples, tolerance: Tolerance, quantized: bool
 ) -> Comparison:
-    """Compare the raw outputs on all samples, and the results on the real ones, which come first."""
+    """Compare the results on the real samples, which come first."""
     spec, comparator = reference.network.spec, reference.network.task.comparator
-    raw = comparator.compare_outputs(reference.outputs, candidate.outputs, tolerance).require()
     ours, theirs = (list(side.observations[: len(real)]) for side in (reference, candidate))
     results = comparator.compare_results(ours, theirs, tolerance)
     if quantized and results.failures:
@@ -114,4 +155,4 @@ def _compare(
         ours += Results.of(reference.network, mirrored).observations
         theirs += Results.of(candidate.network, mirrored).observations
         results = comparator.compare_results(ours, theirs, tolerance)
-    return raw.including(results)
+    return results

@@ -134,6 +134,30 @@ def test_an_unmeasured_overflow_fails_the_check(body, monkeypatch):
         checked_half(source, validation, silent)
 
 
+DARK_FRAMES = [[frame[:256, :256] // 8] for (frame,) in FRAMES]
+ONLY_WHEN_BRIGHT = "over = Sub(x, level)\n bright = Relu(over)\n large = Mul(bright, gain)\n {}\n y = Add(x, added)"
+
+
+def test_real_frames_outrank_generated_ones_on_which_rounding_is_magnified():
+    source = detector(ONLY_WHEN_BRIGHT.format("added = Sin(large)"), level=0.4, gain=5000.0)
+    half = checked_half(source, ValidationSet.gather(source, DARK_FRAMES), silent)
+    assert half.report["error"] < 0.01
+    assert "sensitive to rounding on generated inputs" in half.notes[0]
+    for frames in ((), FRAMES):  # with no real frames, and with real frames that show the same
+        with pytest.raises(VerificationError, match="outputs are off"):
+            checked_half(source, ValidationSet.gather(source, frames), silent)
+
+
+def test_real_frames_do_not_excuse_an_overflow_on_generated_ones(monkeypatch):
+    hidden = "huge = Mul(large, gain)\n back = Div(huge, gain)\n small = Div(back, gain)\n added = Min(small, most)"
+    source = detector(ONLY_WHEN_BRIGHT.format(hidden), level=0.4, gain=600.0, most=5.0)
+    validation = ValidationSet.gather(source, DARK_FRAMES)
+    assert not checked_half(source, validation, silent).notes
+    monkeypatch.setattr(mixed_precision, "find_risks", lambda *_: {})
+    with pytest.raises(VerificationError, match="outputs are off"):
+        checked_half(source, validation, silent)
+
+
 def test_a_failed_check_is_repaired_by_keeping_norms_in_fp32(monkeypatch):
     source = normed(CHANNEL_NORM, 600)
     monkeypatch.setattr(mixed_precision, "measure_peaks", lambda *_: {})
