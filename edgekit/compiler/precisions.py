@@ -14,6 +14,7 @@ from edgekit.compiler import int8
 from edgekit.compiler.bundle_builder import BundleBuilder
 from edgekit.compiler.fp16.validation import FRAMES_CHECKED, ValidationSet, checked_half
 from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.nothing_found import require_objects
 from edgekit.compiler.options import ConvertOptions
 from edgekit.compiler.passes import order
 from edgekit.compiler.passes.rewriting import Rewriter
@@ -37,8 +38,10 @@ def set_precision(
     network, progress = rewriter.network, options.progress
     precision = "int8" if prequantized else options.precision
     frames = order.FRAMES_CHECKED if precision == "fp32" else FRAMES_CHECKED
-    validation = ValidationSet.gather(network, samples, frames)
+    # INT8 comes first, since its check tells whether it is a file's own Q/DQ that leaves the model with nothing.
     quantized = int8.quantize(network, samples, options) if precision == "int8" else None
+    require_objects(network, samples, options)
+    validation = ValidationSet.gather(network, samples, frames)
     self_test = SelfTestBuilder.for_network(network, validation.real, samples[: options.keep_frames], progress)
     network.unload()
     builder = BundleBuilder(self_test, plugins, Report(precision=precision, checked=validation.report))
@@ -89,6 +92,7 @@ def _add_half(
         builder.notes.append(f"The FP16-typed {kind} graph is left out: {error}.")
         return None
     builder.add(precision, precision, half.network, half.rounded, needs_fp32=bool(half.report["kept_in_fp32"]))
+    builder.notes += half.notes
     return half.report
 
 

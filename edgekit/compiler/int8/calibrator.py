@@ -33,6 +33,14 @@ def batches(network: Network, samples: Samples, stage: str, progress: Progress) 
         yield network.feed(samples[start : start + size])
 
 
+def digests_of(network: Network, samples: Samples, budget: Budget, stage: str, progress: Progress) -> list[object]:
+    """Run a network, and return what its comparator keeps of each sample to estimate a loss."""
+    comparator, rows = network.task.comparator, range(network.fixed_batch or 1)
+    runs = (network.run_feed(feed) for feed in batches(network, samples, stage, progress))
+    outputs = ({name: tensor[row] for name, tensor in run.items()} for run in runs for row in rows)
+    return [comparator.digest(one, budget) for one in outputs][: len(samples)]
+
+
 @dataclass(frozen=True)
 class Calibrator:
     """Measures the float graph's activations, in passes over the samples that keep nothing of a sample."""
@@ -114,8 +122,7 @@ class HeldOutSplit:
         return [self.comparator.digest(row, self.budget) for row in rows]
 
     def _run(self, network: Network, samples: Samples, stage: str) -> list[object]:
-        feeds = batches(network, samples, stage, self._progress)
-        return [one for feed in feeds for one in self.digests(network.run_feed(feed))][: len(samples)]
+        return digests_of(network, samples, self.budget, stage, self._progress)
 
     def _nothing_found(self, empty: int, count: int) -> InputError:
         threshold, suspects = "", f"the recipe ({', '.join(map(option, ('color', 'mean', 'std')))})"

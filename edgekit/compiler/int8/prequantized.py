@@ -39,6 +39,22 @@ def for_tensorrt(model: ir.Model) -> ir.Model:
     return graphs.finish(editable)
 
 
+def without_activation_qdq(model: ir.Model) -> ir.Model:
+    """Return a copy in which no activation is rounded, which stands for the float model. Weights stay rounded."""
+    editable = graphs.edit(model)
+    graph = editable.graph
+    varying = graphs.downstream(graph, (str(value.name) for value in graphs.model_inputs(editable)))
+    for node in list(graph):
+        rounding = node.inputs[0].producer() if node.op_type == "DequantizeLinear" and node.inputs[0] else None
+        if rounding and rounding.op_type == "QuantizeLinear" and node.outputs[0].name in varying:
+            # The result keeps its name, since it may be one of the graph's outputs.
+            node.op_type = "Identity"
+            node.attributes.clear()
+            node.replace_input_with(0, rounding.inputs[0])
+            node.resize_inputs(1)
+    return graphs.finish(editable)
+
+
 def _check_node(node: ir.Node) -> None:
     where = f"its {node.op_type} {node.name or node.outputs[0].name}"
     scales, zero = _constant(node, 1), _constant(node, 2)

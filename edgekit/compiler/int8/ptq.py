@@ -3,11 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from edgekit.backends.executor import Sample
+from edgekit.bundle import ModelSpec
 from edgekit.bundle.int8_report import Int8Report, PrequantizedReport
 from edgekit.compare.comparison import Budget, LossEstimate
+from edgekit.compiler.calibration.lazy import MAX_SAMPLES, LazySamples
 from edgekit.compiler.int8 import prequantized, ptq_report
-from edgekit.compiler.int8.calibrator import Calibrator, HeldOutSplit
+from edgekit.compiler.int8.calibrator import Calibrator, HeldOutSplit, digests_of
 from edgekit.compiler.int8.gptq import solve_weights
 from edgekit.compiler.int8.precision_search import CostModel, PrecisionAssignment, Trials, precision_schedule, search
 from edgekit.compiler.int8.qdq import QuantParams, ScaleGroup, find_groups, simulate_implicit, with_qdq
@@ -16,6 +20,7 @@ from edgekit.compiler.int8.sensitivity import sensitivities
 from edgekit.compiler.int8.weighted_layers import FloatGraph
 from edgekit.compiler.memory import trim_heap
 from edgekit.compiler.network import Network, Samples
+from edgekit.compiler.nothing_found import deployed_conf
 from edgekit.compiler.options import ConvertOptions
 from edgekit.errors import InputError, ModelError, VerificationError, option
 from edgekit.evaluation import Dataset, match_classes, read_coco, read_labelled_image, score_matched, scoring_options
@@ -37,7 +42,7 @@ class Quantized:
 
 
 def quantize(network: Network, samples: Samples, options: ConvertOptions) -> Quantized:
-    """Put as much of a network in INT8 as `options.max_drop` allows. One that has its own Q/DQ keeps that.
+    """Put as much of a network in INT8 as `options.max_drop` allows. One with its own Q/DQ is held to the same.
 
     The network's comparator defines the loss and the other checks. It is measured on `options.coco`, if that is given,
     and is otherwise estimated from the float network's outputs.
@@ -49,24 +54,21 @@ def quantize(network: Network, samples: Samples, options: ConvertOptions) -> Qua
     """
     labels = _labels(network, options)
     if prequantized.check_quantization(network.model):
-        rows = [("INT8", "the model's own Q/DQ scales, unchanged")]
-        kept = replace(network, model=prequantized.for_tensorrt(network.model))
-        return Quantized(kept, PrequantizedReport(scales="the model's own"), ptq_report.page(rows), rows, [])
+        return _checked_own_qdq(network, samples, labels, options)
 
     graph, progress = FloatGraph(network), options.progress
     if not (groups := find_groups(graph)):
         raise ModelError(
             f"The model has no layer with weights before its output layers. Use {option('precision', 'fp16')}."
         )
-    split = HeldOutSplit(graph, samples, Budget(options.max_drop, options.conf), progress)
+    split = HeldOutSplit(graph, samples, _budget(network, options), progress)
     float_scores = _float_scores(labels, network, progress) if labels else []
     network.unload()
     losses, costs = sensitivities(split, calibrate(split.calibrator, groups)), CostModel(graph, groups)
 
     def check(assignment: PrecisionAssignment) -> LossEstimate:
         candidate = with_qdq(graph, assignment.int8)
-        scores = labels.scores(candidate, "Scoring INT8", progress) if labels else []
-        measured = [before - after for before, after in zip(float_scores, scores, strict=False)]
+        measured = labels.losses(float_scores, candidate, progress) if labels else []
         return split.check(candidate, "Checking on held-out frames", measured)
 
     trials = search(precision_schedule(graph, losses, costs), options.max_drop, check)
@@ -82,6 +84,42 @@ def quantize(network: Network, samples: Samples, options: ConvertOptions) -> Qua
     pictures = ptq_report.worst_frames(split, estimate, options.worst_frames, network, result)
     page = ptq_report.page(rows, notes, report, estimate.score_pairs.tolist(), pictures)
     return Quantized(result, report, page, rows, notes)
+
+
+def _budget(network: Network, options: ConvertOptions) -> Budget:
+    return Budget(options.max_drop, deployed_conf(network.spec, options))
+
+
+def _checked_own_qdq(
+    network: Network, samples: Samples, labels: "LabelledImages | None", options: ConvertOptions
+) -> Quantized:
+    """Keep a network's own scales, if it meets the budget against itself with no activation rounded."""
+    kept, progress = replace(network, model=prequantized.for_tensorrt(network.model)), options.progress
+    rows, calib = [("INT8", "the model's own Q/DQ scales, unchanged")], option("calib")
+    if not samples and labels:
+        samples = labels.samples(network.spec)[:MAX_SAMPLES]
+    if not samples and "max_drop" in options.given:
+        raise InputError(f"{option('max_drop')} needs data to check the model's own Q/DQ on. Pass {calib} too.")
+    notes = [f"What the model's own Q/DQ loses was not checked. Pass {calib} to check it against {option('max_drop')}."]
+    if samples:
+        reference, budget = replace(kept, model=prequantized.without_activation_qdq(kept.model)), _budget(kept, options)
+        float_scores = _float_scores(labels, reference, progress) if labels else []
+        ours = digests_of(reference, samples, budget, "Running the float model", progress)
+        reference.unload()
+        theirs = digests_of(kept, samples, budget, "Checking the model's own Q/DQ", progress)
+        measured = labels.losses(float_scores, kept, progress) if labels else []
+        kept.unload()
+        estimate = kept.task.comparator.estimate_loss(ours, theirs, budget, measured)
+        if estimate.failures:
+            raise VerificationError(
+                f"The model's own Q/DQ does not meet {option('max_drop', options.max_drop)}, against the same graph"
+                f" with no activation rounded. {estimate.cause}. Convert the float model with"
+                f" {option('precision', 'int8')}, or raise {option('max_drop')}."
+            )
+        rows += [("Checked on", f"{len(samples)} samples, against the graph with no activation rounded")]
+        rows += [*ptq_report.check_rows(estimate), *estimate.metrics]
+        notes = ptq_report.notes_on_own_qdq(estimate, len(samples), kept.task.comparator.finds_objects)
+    return Quantized(kept, PrequantizedReport(scales="the model's own"), ptq_report.page(rows, notes), rows, notes)
 
 
 def calibrate(calibrator: Calibrator, groups: Sequence[ScaleGroup]) -> list[QuantParams]:
@@ -122,7 +160,7 @@ def implicit_int8(network: Network, samples: Samples, options: ConvertOptions) -
         VerificationError: Its simulation fails the checks that explicit Q/DQ must pass.
     """
     graph = FloatGraph(network)
-    split = HeldOutSplit(graph, samples, Budget(options.max_drop, options.conf), options.progress)
+    split = HeldOutSplit(graph, samples, _budget(network, options), options.progress)
     axes = {tensor: 1 for tensor, shape in graph.shapes.items() if len(shape) > 1 and not tensor.is_graph_output()}
     ranges = implicit_ranges(graph, split.calibrator.histograms(axes, "Measuring ranges for the DLA"))
     simulated = simulate_implicit(graph, ranges)
@@ -138,16 +176,28 @@ class LabelledImages:
     dataset: Dataset
     classes: Mapping[int, int]  # the labels' id for each of the model's
 
-    def scores(self, network: Network, stage: str = "Scoring", progress: Progress = silent) -> list[float]:
-        """Return the boxes' mAP50-95 in points, and then that of the masks or keypoints, if the labels have them."""
-        if len(network.spec.recipes) > 1:
+    def samples(self, spec: ModelSpec) -> Samples:
+        """Return the images, each of which is read when it is used."""
+        if len(spec.recipes) > 1:
             raise InputError(
                 f"COCO labels name one image each, and this model takes several. Leave out {option('coco')}."
             )
+
+        def read(index: int) -> Sample:
+            return [read_labelled_image(self.dataset.images[index], spec.scaling)]
+
+        return LazySamples(partial(read, index) for index in range(len(self.dataset.images)))
+
+    def losses(self, float_scores: Sequence[float], candidate: Network, progress: Progress) -> list[float]:
+        """Return the points by which a quantized network falls short of each of the float model's `scores`."""
+        scores = self.scores(candidate, "Scoring INT8", progress)
+        return [before - after for before, after in zip(float_scores, scores, strict=False)]
+
+    def scores(self, network: Network, stage: str = "Scoring", progress: Progress = silent) -> list[float]:
+        """Return the boxes' mAP50-95 in points, and then that of the masks or keypoints, if the labels have them."""
         options = scoring_options(self.dataset, network.spec.names, self.classes)
-        images = tracked(self.dataset.images, stage, progress)
-        frames = (read_labelled_image(image, network.spec.scaling) for image in images)
-        found = [as_labels(network.detect([frame], options)) for frame in frames]
+        samples = tracked(self.samples(network.spec), stage, progress)
+        found = [as_labels(network.detect(sample, options)) for sample in samples]
         scores = score_matched(self.dataset, self.classes, found)
         return [100 * one.map50_95 for one in (scores, scores.masks, scores.keypoints) if one]
 

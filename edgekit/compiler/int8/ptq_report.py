@@ -98,6 +98,20 @@ def rows(report: PtqReport) -> list[tuple[str, str]]:
     ]
 
 
+def check_rows(estimate: LossEstimate) -> list[tuple[str, str]]:
+    """List the checks of a model's own Q/DQ as labelled lines for the terminal."""
+    made = [(check.name, f"{check.text} (limit {check.limit})") for check in estimate.checks]
+    return made + [(name, "not checked: the frames have none") for name in estimate.not_checked]
+
+
+def notes_on_own_qdq(estimate: LossEstimate, samples: int, counts_objects: bool) -> list[str]:
+    """Warn where the check of a model's own Q/DQ rests on little data."""
+    if estimate.seen >= _ENOUGH_OBJECTS:
+        return []
+    seen = f"{estimate.seen} objects in {samples} frames" if counts_objects else f"{samples} samples"
+    return [f"The model's own Q/DQ was checked on only {seen}, so its figures are rough. Give 100 or more."]
+
+
 def notes(report: PtqReport, counts_objects: bool) -> list[str]:
     """Warn where the checks rest on little data, or where INT8 may not be faster than FP16."""
     frames, found = report["frames"], []

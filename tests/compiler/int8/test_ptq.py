@@ -74,6 +74,19 @@ def labels(scenes, frames):
     return path
 
 
+def test_a_models_own_qdq_is_measured_on_labels_with_no_calibration_frames(quantized, frames, labels):
+    result = ptq.quantize(quantized.network, (), ConvertOptions("int8", coco=labels, images=frames, max_drop=5))
+    assert "mAP50-95 lost on the labels" in dict(result.rows)
+
+
+def test_the_threshold_is_the_bundles_own_unless_the_user_gives_one(network, calibration):
+    strict = replace(network, spec=network.spec.with_head(replace(network.spec.head, conf=0.9999)))
+    with pytest.raises(InputError, match=r"nothing above confidence 0\.9999"):
+        quantize(strict, calibration)
+    with pytest.raises(InputError, match=r"nothing above confidence 0\.9998"):
+        quantize(strict, calibration, conf=0.9998)
+
+
 def test_the_command_reports_its_loss_and_writes_a_page(frames, tmp_path):
     code, out, _ = run_cli("convert", sample.MODEL, "-o", tmp_path / "b", "--precision", "int8", "--calib", frames)
     assert code == 0
