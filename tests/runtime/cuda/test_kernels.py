@@ -116,6 +116,17 @@ def test_nms_is_the_textbooks_in_crowds(detect, seed, count, classes, per_object
     np.testing.assert_array_equal(found.class_id, class_id[kept])
 
 
+@pytest.mark.parametrize("count", [33, 2500])
+def test_class_agnostic_nms_is_the_textbooks_and_keeps_each_class(detect, count):
+    random = np.random.default_rng(count)
+    (boxes, scores, _), class_id = crowd(random, count, 1), random.integers(0, 5, count)
+    (found,) = detect(*listed(boxes, scores, class_id, 5), CallOptions(max_det=10_000, class_agnostic=True))
+    kept = greedy_nms(boxes, scores, class_id * 0, 0.5)
+    assert len(kept) < len(greedy_nms(boxes, scores, class_id, 0.5))
+    np.testing.assert_array_equal(found.xyxy, boxes[kept].clip(0))
+    np.testing.assert_array_equal(found.class_id, class_id[kept])
+
+
 @pytest.mark.parametrize("shrink", [1, 2, 3, 4, 6])
 @pytest.mark.parametrize("color", ["bgr", "rgbx", "gray"])
 def test_frames_that_shrink_by_a_whole_factor_are_copied_in_runs_of_rows(gpu, color, shrink):
