@@ -52,7 +52,7 @@ def test_a_reload_brings_the_new_models(bundles):
 @pytest.mark.parametrize(("name", "count"), [("plain", 2), ("agnostic", 1)])
 def test_views_that_give_one_object_different_classes_are_merged(bundles, name, count):
     """Shrinking blurs the red dots away, so the whole frame shows green. In a tile, red suppresses green."""
-    frame = picture(192, 128, red=(20, 10, 50, 40), green=(20, 10, 50, 40))
+    frame = picture(192, 128, red=(10, 4, 40, 30), green=(10, 4, 40, 30))
     frame[::2, :, 2] = frame[:, ::2, 2] = 0
     with edgekit.Detector(bundles[name], device="cpu") as detector:
         assert len(detector(frame, tile=(96, 64))) == count
