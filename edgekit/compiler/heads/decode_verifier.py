@@ -161,10 +161,9 @@ class DecodeVerifier:
                 put(level.size, 0, box[2:], step)
             put(level.scores, class_id, _raw_score(head, score), step)
             if level.objectness:
-                put(level.objectness, 0, _raw_score(head, objectness), step)
+                put(level.objectness, 0, _raw_score(head, objectness, among_classes=False), step)
 
-        power = 1 / head.exponents[0]
-        own_scores = self._random.uniform(*_INJECTED_SCORES, 2).tolist() if score is None else (score**power, _CERTAIN)
+        own_scores = self._random.uniform(*_INJECTED_SCORES, 2).tolist() if score is None else _factors(head, score)
         put_object(0, self._box_channels(head, level) if box is None else box, class_id, *own_scores)
         if outscored:
             put(level.scores, class_id + 1, _raw_score(head, own_scores[0]) + 0.02)
@@ -220,6 +219,12 @@ class DecodeVerifier:
             both = np.array([(math.log(3), 0, 0, 0), (-math.log(3), 0, 0, 0)])
         elif head.coding == "yolox":
             both = np.array([(1, 0, 1, 1), (0, 0, 1, 1)])
+        elif head.coding in ("ssd", "centernet"):
+            step = level.stride[0] / level.anchor[0] / head.variances[0]
+            both = np.array([(step, 0, 1, 1), (0, 0, 1, 1)])[:, [1, 0, 3, 2] if head.y_first else slice(None)]
+        elif head.coding in ("yolov3", "fastestdet"):
+            reach = _SATURATED_LOGIT if head.coding == "yolov3" else math.atanh(0.5)
+            both = np.array([(reach, 0, 0, 0), (-reach, 0, 0, 0)])
         else:
             both = np.stack([self._box_channels(head, level)] * 2)
         return both[0], both[1]
@@ -247,11 +252,18 @@ def _middle_cell(level: Level) -> int:
     return level.rows // 2 * level.columns + level.columns // 2
 
 
-def _raw_score(head: Head, score: float) -> float:
-    """Return the value of a class channel that gives this score, beside those that `_background_only` sets."""
+def _factors(head: Head, score: float) -> list[float]:
+    """Return a class score and an objectness that give this score. A softmax with no background is always certain."""
+    if head.activation == "softmax" and head.levels[0].objectness:
+        return [_CERTAIN, score ** (1 / head.exponents[1])]
+    return [score ** (1 / head.exponents[0]), _CERTAIN]
+
+
+def _raw_score(head: Head, score: float, *, among_classes: bool = True) -> float:
+    """Return the value of a channel that gives this score, beside those that `_background_only` sets."""
     if head.activation == "none":
         return score
-    return math.log(score / (1 - score)) + _SATURATED_LOGIT * (head.activation == "softmax")
+    return math.log(score / (1 - score)) + _SATURATED_LOGIT * (among_classes and head.activation == "softmax")
 
 
 def _rows_with(tables: list[Floats], scores: Floats, class_id: int, labelled: bool) -> Iterator[tuple[Floats, int]]:

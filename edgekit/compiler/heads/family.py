@@ -94,6 +94,13 @@ class HeadFamily:
         """Accept a head from `from_maps` on the maps' values alone, in a graph that has no decoding to verify it."""
         return None
 
+    def guesses(self, trace: DecodeTrace, size: Size, grids: list[Grid]) -> Iterable[HeadCandidate]:
+        """Give the heads that the maps' shapes suggest, the likeliest first, for the graph or the frames to confirm.
+
+        A head whose anchors are left at zero gets the user's, or else serves only as the draft of a recipe file.
+        """
+        return ()
+
     def from_tables(
         self, trace: DecodeTrace, size: Size, tables: list[Table], classes: int | None
     ) -> Iterable[HeadCandidate]:
@@ -101,9 +108,14 @@ class HeadFamily:
         return ()
 
 
+def guess(head: Head, recipe: RecipeSettings | None = None, anchors_of: str = "") -> HeadCandidate:
+    """Return a candidate that needs confirming. `anchors_of` is the model whose standard anchors it has."""
+    return HeadCandidate(head, "assumed", assumed_anchors=anchors_of, guessed=True, recipe=recipe)
+
+
 def find_layouts(trace: DecodeTrace, size: Size) -> Iterator[Layout]:
     """Yield every choice of the last layers' maps, those with more maps and then with more channels first."""
-    grids = _grids(trace, size)
+    grids = find_grids(trace, size)
     slots = list(dict.fromkeys(slot for grid in grids for slot in grid.maps))
     if len(slots) > _MOST_MAPS:
         return
@@ -158,7 +170,8 @@ def _level(grid: Grid, box: Span, scores: Span, objectness: Span | None = None) 
     return Level(grid.columns, grid.rows, grid.stride, box, scores, objectness)
 
 
-def _grids(trace: DecodeTrace, size: Size) -> list[Grid]:
+def find_grids(trace: DecodeTrace, size: Size) -> list[Grid]:
+    """Group the last layers' maps by their size, from the finest on."""
     grids: dict[tuple[int, int], Grid] = {}
     for name in trace.layer_outputs:
         if trace.values[name].ndim == 4 and trace.values[name].dtype == "float32":

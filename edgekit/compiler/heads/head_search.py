@@ -12,6 +12,7 @@ from edgekit.bundle import Head, Span
 from edgekit.bundle.spec import Shapes
 from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT, DecodeTrace, cut_at, declare_outputs
 from edgekit.compiler.heads.decode_verifier import DecodeVerifier
+from edgekit.compiler.heads.draft_recipe import draft_of, sketch_maps, sketch_tables
 from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
 from edgekit.compiler.heads.families import FAMILIES
 from edgekit.compiler.heads.families.anchor_based import by_objectness_alone, class_is_certain
@@ -20,10 +21,12 @@ from edgekit.compiler.heads.family import (
     HeadCandidate,
     HeadFamily,
     Table,
+    find_grids,
     find_layouts,
     find_tables,
     tensors_of,
 )
+from edgekit.compiler.heads.feature_maps import ANCHORED_CODINGS, lacks_anchors, with_anchors
 from edgekit.compiler.preprocessing.recipe_settings import HeadSettings, RecipeSettings, Size
 from edgekit.errors import InputError, ModelError, option
 from edgekit.tasks.task import DecodeFunction
@@ -32,6 +35,7 @@ _MOST_PAIRINGS = 24  # of boxes with scores, that are verified
 _MOST_LISTED = 12
 # Some exports that leave boxes undecoded still take the mean over DFL's bins, with a Conv or a MatMul.
 _NOT_BOX_DECODING = DATA_MOVEMENT | {"Sigmoid", "Softmax", "Conv", "MatMul"}
+_PEAK_PICKING = {"Clip", "Equal", "MaxPool", "Mul", "Where"}
 
 
 @dataclass(frozen=True)
@@ -54,17 +58,24 @@ def cut_at_head(trace: DecodeTrace, size: Size, settings: RecipeSettings, decode
     else:
         candidates = _search(trace, size, settings.anchors, len(settings.names or ()) or None)
     if not candidates:
-        raise _unknown_head(trace, settings)
-    if settings.anchors and (candidates[0].head.coding != "yolov5" or candidates[0].boxes != "assumed"):
+        raise _unknown_head(trace, size, settings)
+    if settings.anchors and (candidates[0].head.coding not in ANCHORED_CODINGS or candidates[0].boxes != "assumed"):
         raise InputError("The recipe lists anchors, but this model has its own or uses none. Remove `anchors`.")
+    if not settings.head:
+        candidates = [replace(one, draft=draft_of(trace, one.head)) for one in candidates]
     model, head = _cut_for(trace, candidates[0].head)
     return CutGraph(model, [replace(candidates[0], head=head), *candidates[1:]], head.classes)
 
 
 def _search(trace: DecodeTrace, size: Size, anchors: Anchors | None, classes: int | None) -> list[HeadCandidate]:
     """Prefer the last layers' own maps, which leaves the least decoding in the engine, to tables of decoded boxes."""
-    undecoded = trace.operators <= _NOT_BOX_DECODING
-    if found := _undecoded_maps(trace, size, anchors) if undecoded else _decoded_maps(trace, size):
+    if trace.operators <= _NOT_BOX_DECODING:
+        found = _undecoded_maps(trace, size, anchors) or _to_test_on_frames(_guesses(trace, size), anchors)
+    else:
+        found = _decoded_maps(trace, size) or _verified_guess(trace, size)
+    if not found and trace.operators <= _NOT_BOX_DECODING | _PEAK_PICKING:
+        found = _to_test_on_frames([one for one in _guesses(trace, size) if one.head.peaks], anchors)
+    if found:
         return found
     return _before_selection(trace, size, classes) if trace.selected else _from_outputs(trace, size, classes)
 
@@ -85,9 +96,48 @@ def _undecoded_maps(trace: DecodeTrace, size: Size, anchors: Anchors | None) -> 
     return sorted(filter(None, accepted), key=lambda candidate: not candidate.usual)
 
 
+def _guesses(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
+    """List the families' guesses, where all of the last layers give feature maps."""
+    grids = find_grids(trace, size)
+    if sum(len(grid.maps) for grid in grids) < len(trace.layer_outputs):
+        return []
+    distinct: dict[Head, HeadCandidate] = {}
+    for one in (one for family in FAMILIES for one in family.guesses(trace, size, grids)):
+        distinct.setdefault(one.head, one)
+    return list(distinct.values())
+
+
+def _to_test_on_frames(guesses: list[HeadCandidate], anchors: Anchors | None) -> list[HeadCandidate]:
+    """Keep the guesses that have anchors, the user's if any are given, and the first one's classes and tensors."""
+    if anchors and any(lacks_anchors(one.head) for one in guesses):
+        lacking = (one for one in guesses if lacks_anchors(one.head))
+        guesses = [replace(one, head=head) for one in lacking if (head := with_anchors(one.head, anchors))]
+    complete = [one for one in guesses if not lacks_anchors(one.head)]
+    traits = [(one.head.classes, set(tensors_of(one.head))) for one in complete]
+    return [one for one, its in zip(complete, traits, strict=True) if its == traits[0]]
+
+
+def _verified_guess(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
+    """Find a guess that the graph's own decoding confirms, with its keypoints if the graph decodes those too."""
+    verifier = DecodeVerifier(trace, size, _listed_outputs(trace))
+    for candidate in _guesses(trace, size):
+        head = candidate.head
+        if lacks_anchors(head) != (head.coding == "yolov5"):  # the verifier fits this coding's anchors, and no other's
+            continue
+        boxes_only = replace(head, levels=tuple(replace(level, extra=None) for level in head.levels), extras=None)
+        if verified := verifier.verify(boxes_only):
+            verified = (head.extras and verifier.verify(head)) or verified
+            return [HeadCandidate(verified, drops_outputs=verified.extras != head.extras, recipe=candidate.recipe)]
+    return []
+
+
+def _listed_outputs(trace: DecodeTrace) -> list[str]:
+    return [name for name in trace.outputs if name in trace.values and _is_table(trace, name)]
+
+
 def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
     """Find the head that decodes the last layers' maps as the graph itself does."""
-    listed = [name for name in trace.outputs if name in trace.values and _is_table(trace, name)]
+    listed = _listed_outputs(trace)
     verifier = DecodeVerifier(trace, size, listed)
     grids = {trace.values[name].shape[2:] for name in trace.sources_of(listed)}
     heads = [
@@ -234,7 +284,7 @@ def _count_classes(decode: DecodeFunction, trace: DecodeTrace) -> int:
     return shapes[1][1]
 
 
-def _unknown_head(trace: DecodeTrace, settings: RecipeSettings) -> ModelError:
+def _unknown_head(trace: DecodeTrace, size: Size, settings: RecipeSettings) -> ModelError:
     def listed(texts: list[str]) -> str:
         return ", ".join(texts[:_MOST_LISTED]) + (
             f" and {len(texts) - _MOST_LISTED} more" * (len(texts) > _MOST_LISTED)
@@ -249,8 +299,17 @@ def _unknown_head(trace: DecodeTrace, settings: RecipeSettings) -> ModelError:
         f"The model's head is not one that edgekit knows. Its outputs are {outputs}. Its last layers give {layers}."
         f" If it detects upright boxes, describe the head in a TOML file and pass it with {option('recipe')} (for raw"
         f" anchor-based maps, {anchors}), or pass decode= to edgekit.convert. docs/models.md shows both."
-        f" If it is no detector, declare what it is with {tasks}."
+        f" If it is no detector, declare what it is with {tasks}.{_draft(trace, size)}"
     )
+
+
+def _draft(trace: DecodeTrace, size: Size) -> str:
+    """Draft a recipe file on the outputs where the graph decodes its boxes, and otherwise on the last layers' maps."""
+    sketch = None if trace.operators <= _NOT_BOX_DECODING else sketch_tables(trace)
+    if not sketch and (guesses := _guesses(trace, size)):
+        return draft_of(trace, next((one.head for one in guesses if lacks_anchors(one.head)), guesses[0].head))
+    sketch = sketch or sketch_maps(trace, find_grids(trace, size)) or sketch_tables(trace)
+    return draft_of(trace, sketch, coding_known=False) if sketch else ""
 
 
 def _likely_tasks(shapes: list[list[int]]) -> str:

@@ -3,12 +3,23 @@
 With DFL (distribution focal loss), each distance is the mean of a softmax over bins. With one bin it is given directly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from edgekit.bundle import Head, Level
+from edgekit.bundle import Extras, Head, Level
 from edgekit.compiler.heads.decode_trace import DecodeTrace
-from edgekit.compiler.heads.family import BACKGROUND_LOGIT, Anchors, HeadCandidate, HeadFamily, Layout, channel_means
+from edgekit.compiler.heads.family import (
+    BACKGROUND_LOGIT,
+    Anchors,
+    Grid,
+    HeadCandidate,
+    HeadFamily,
+    Layout,
+    channel_means,
+    guess,
+)
+from edgekit.compiler.heads.feature_maps import FeatureMap, levels_on, read_grids
+from edgekit.compiler.preprocessing.recipe_settings import Size
 
 _POSSIBLE_BINS = (1, *range(5, 34))
 _USUAL_BINS = (8, 16, 17)
@@ -36,6 +47,19 @@ class DflFamily(HeadFamily):
         # NanoDet-Plus, which joins its levels in one output, and mmdetection's five-level GFL use a cell's corner.
         from_corner = (head.bins == 8 and len(trace.outputs) == 1) or (head.bins, len(head.levels)) == (17, 5)
         return HeadCandidate(head, "assumed", usual=head.cell_offset == (0.0 if from_corner else 0.5))
+
+    def guesses(self, trace: DecodeTrace, size: Size, grids: list[Grid]) -> Iterator[HeadCandidate]:
+        """Yield YOLOv8's head with a branch of keypoints, as its face and pose models have."""
+        for (classes, points), levels in read_grids(trace, grids, (3,), _read_with_keypoints):
+            extras = Extras("keypoints", points, visibility=True, gain=2.0)
+            yield guess(Head("YOLOv8", classes, levels, "ltrb", bins=16, extras=extras))
+
+
+def _read_with_keypoints(grid: Grid, maps: Sequence[FeatureMap]) -> tuple[tuple[int, int], list[Level]] | None:
+    box, scores, points = maps
+    if box.channels != 4 * 16 or points.channels % 3 or not scores.is_mostly_background:
+        return None
+    return (scores.channels, points.channels), levels_on(grid, box.runs(1), scores.runs(1), extra=points.runs(1))
 
 
 def _heads(classes: int, levels: tuple[Level, ...], bins: int) -> tuple[Head, Head]:
