@@ -14,7 +14,7 @@ from edgekit.tasks.detection.decode import Floats
 from edgekit.tasks.detection.extras import Survivors, angles_of, corners_of, keypoints_of
 
 _ANGLES = (Extras("angle", 1, gain=math.pi, offset=-math.pi / 4, sigmoid=True), Extras("angle", 1))
-_KEYPOINT_CODINGS = ((2.0, 0.0), (1.0, 0.5))  # gain and offset: YOLOv8's and YOLO26's
+_KEYPOINT_CODINGS = ((2.0, 0.0), (1.0, 0.5), (1.0, 0.0))  # gain and offset: YOLOv8's, YOLO26's and YuNet's
 
 
 def oriented_heads(trace: DecodeTrace, head: Head) -> Iterator[Head]:

@@ -108,19 +108,20 @@ def _guesses(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
 
 
 def _to_test_on_frames(guesses: list[HeadCandidate], anchors: Anchors | None) -> list[HeadCandidate]:
-    """Keep the guesses that have anchors, the user's if any are given, and the first one's classes and tensors."""
+    """Keep the guesses with anchors, the user's if any are given. Frames judge boxes, so the scores must agree."""
     if anchors and any(lacks_anchors(one.head) for one in guesses):
         lacking = (one for one in guesses if lacks_anchors(one.head))
         guesses = [replace(one, head=head) for one in lacking if (head := with_anchors(one.head, anchors))]
     complete = [one for one in guesses if not lacks_anchors(one.head)]
-    traits = [(one.head.classes, set(tensors_of(one.head))) for one in complete]
+    heads = (one.head for one in complete)
+    traits = [(one.classes, one.exponents, bool(one.levels[0].objectness), set(tensors_of(one))) for one in heads]
     return [one for one, its in zip(complete, traits, strict=True) if its == traits[0]]
 
 
 def _verified_guess(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
     """Find a guess that the graph's own decoding confirms, with its keypoints if the graph decodes those too."""
-    verifier = DecodeVerifier(trace, size, _listed_outputs(trace))
-    for candidate in _guesses(trace, size):
+    verifier = DecodeVerifier(trace, size, listed := _listed_outputs(trace))
+    for candidate in _guesses(trace, size) if listed else ():
         head = candidate.head
         if lacks_anchors(head) != (head.coding == "yolov5"):  # the verifier fits this coding's anchors, and no other's
             continue

@@ -210,9 +210,7 @@ UNKNOWN = {
     "boxes turned in an unknown way": lambda: toys.distances(3, oriented, extra=1),
     "raw oriented boxes": lambda: toys.distances(3, raw_maps, extra=1),
     "an angle apart": lambda: toys.priors(3, lambda toy, maps: (*toy.decode(maps), toy.decode(maps)[0][..., :1].sin())),
-    "raw distances of no known unit": lambda: toys.distances(3, raw_maps, bins=1),
-    "raw offsets from unknown priors": lambda: toys.priors(3, raw_maps),
-    "raw maps with too few levels for the standard anchors": lambda: toys.anchored(3, raw_maps, strides=(16, 32)),
+    "raw maps with too many levels for any anchors": lambda: toys.anchored(3, raw_maps, strides=(4, 8, 16, 32, 64)),
     "classes in another order": lambda: toys.distances(
         5,
         lambda toy, maps: torch.cat([top_k_of_pairs(toy, maps)[..., :5], 10 + top_k_of_pairs(toy, maps)[..., 5:]], -1),
@@ -228,6 +226,19 @@ def test_an_unknown_head_is_refused_with_what_was_seen(case, tmp_path):
         recognised(exported(UNKNOWN[case]()), tmp_path, **UNIT_RGB)
 
 
+GUESSED = {
+    "raw distances of no known unit": lambda: toys.distances(3, raw_maps, bins=1),
+    "raw offsets from unknown priors": lambda: toys.priors(3, raw_maps),
+    "raw maps with too few levels for the standard anchors": lambda: toys.anchored(3, raw_maps, strides=(16, 32)),
+}
+
+
+@pytest.mark.parametrize("case", GUESSED)
+def test_a_head_that_is_only_guessed_is_refused_without_frames(case, tmp_path):
+    with pytest.raises(ModelError, match=r"nothing in the file confirms that\. Pass calib="):
+        recognised(exported(GUESSED[case]()), tmp_path, **UNIT_RGB)
+
+
 def test_a_model_that_pads_above_its_picture_is_refused(tmp_path):
     padded = torch.nn.Sequential(torch.nn.ZeroPad2d((0, 0, 32, 0)), toys.distances(3, apart))
     with pytest.raises(ModelError, match="pads its own input by 32 pixels"):
@@ -238,8 +249,8 @@ def test_raw_darknet_maps_are_not_taken_for_yolov5s(tmp_path):
     model = exported(toys.anchored(3, raw_maps, STANDARD, darknet=True))
     for node in model.graph.node:
         node.op_type = node.op_type.replace("Tanh", "LeakyRelu")
-    with pytest.raises(ModelError, match="not one that edgekit knows"):
-        recognised(model, tmp_path)
+    with pytest.raises(ModelError, match="look like a Darknet YOLO head, but nothing in the file confirms"):
+        recognised(model, tmp_path, **UNIT_RGB)
 
 
 def test_an_auxiliary_head_is_not_chosen_by_chance(tmp_path):

@@ -5,13 +5,19 @@ from functools import partial
 
 from edgekit.bundle import Extras, Head, Level
 from edgekit.compiler.heads.decode_trace import DecodeTrace
-from edgekit.compiler.heads.families.anchor_based import STANDARD_ANCHORS, can_be_classes
+from edgekit.compiler.heads.families.anchor_based import (
+    STANDARD_ANCHORS,
+    by_objectness_alone,
+    can_be_classes,
+    class_is_certain,
+)
 from edgekit.compiler.heads.family import BACKGROUND_LOGIT, Grid, HeadCandidate, HeadFamily, Slot, guess
 from edgekit.compiler.heads.feature_maps import FACE_LANDMARKS, FeatureMap, levels_on, read_grids, with_anchors
 from edgekit.compiler.preprocessing.recipe_settings import Size
 
 _ANCHORS_A_CELL = 3
 _FACE_ANCHORS = ((4, 5, 8, 10, 13, 16), (23, 29, 43, 55, 73, 105), (146, 217, 231, 300, 335, 433))
+_FEWEST_KEYPOINTS = 5
 _CORNERS = 8  # channels, as the detectors of number plates have
 
 
@@ -19,22 +25,29 @@ class YoloLandmarksFamily(HeadFamily):
     """After the box and the objectness come landmarks and then classes, or one class and keypoints with visibility."""
 
     def guesses(self, trace: DecodeTrace, size: Size, grids: list[Grid]) -> Iterator[HeadCandidate]:
-        """Yield each order that the channels fit, with the standard anchors of faces or of poses, and with none."""
+        """Yield each order that the channels fit, with the standard anchors of faces or of objects, and with none."""
         grids = [_concatenated(trace, grid) for grid in grids]
-        for points in (FACE_LANDMARKS, _CORNERS, None):
+        for points in (None, FACE_LANDMARKS, _CORNERS):
             for (classes, extras), levels in read_grids(trace, grids, (1,), partial(_read, points)):
-                name = "YOLOv5-face" if points else "YOLOv7-pose"
-                head = Head(name, classes, levels, "yolov5", iou=0.5, extras=extras)
-                for standard, anchors in (("YOLOv5-face", _FACE_ANCHORS), ("YOLOv5-P6", STANDARD_ANCHORS["YOLOv5-P6"])):
-                    if anchored := with_anchors(head, anchors):
-                        yield guess(anchored, anchors_of=standard)
-                yield guess(head)
+                head = Head(
+                    "YOLOv5-face" if points else "YOLOv7-pose", classes, levels, "yolov5", iou=0.5, extras=extras
+                )
+                if (alone := by_objectness_alone(head)) and not class_is_certain(trace, head):
+                    yield from _with_standard_anchors(alone)
+                yield from _with_standard_anchors(head)
+
+
+def _with_standard_anchors(head: Head) -> Iterator[HeadCandidate]:
+    for name, anchors in (("YOLOv5-face", _FACE_ANCHORS), *STANDARD_ANCHORS.items()):
+        if anchored := with_anchors(head, anchors):
+            yield guess(anchored, anchors_of=name)
+    yield guess(head)
 
 
 def _read(points: int | None, grid: Grid, maps: Sequence[FeatureMap]) -> tuple[tuple[int, Extras], list[Level]] | None:
     [one] = maps
     width, rest = divmod(one.channels, _ANCHORS_A_CELL)
-    if rest or width < 6 + (points or 3) or (not points and width % 3):
+    if rest or width < 6 + (points or 3 * _FEWEST_KEYPOINTS) or (not points and width % 3):
         return None
     means = one.means.reshape(_ANCHORS_A_CELL, width)
     first_class, first_point = (5 + points, 5) if points else (5, 6)
