@@ -13,11 +13,12 @@ from edgekit.media.files import MAX_TEXT_BYTES, read_text
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _NUMBERED_LINE = re.compile(r"([0-9]+)(?:\s*[:,;=]\s*|\s+)(\S.*)")
-_NAME_KEYS = ("names", "id2label", "categories", "classes", "labels", "class_names")
+_NAME_KEYS = ("names", "id2label", "categories", "classes", "labels", "class_names", "label_list")
+_PLACEHOLDER = re.compile(r"unused\d+|_*background_*|no[ _-]object|n/a", re.IGNORECASE)
 
 
 def read_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """Read the names by class id, from text with one a line, from JSON, or from Ultralytics' YAML."""
+    """Read the names by class id, from text with one a line, from JSON, or from Ultralytics' or Paddle's YAML."""
     path = Path(path)
     text = read_text(path).strip()
     try:
@@ -58,11 +59,30 @@ def names_in(content: Any) -> tuple[str, ...]:
     if not isinstance(content, list) or not content:
         raise ValueError("it lists none")
     if all(isinstance(entry, dict) and isinstance(entry.get("id"), int) for entry in content):
-        content = [entry.get("name") for entry in sorted(content, key=lambda entry: entry["id"])]
+        first, *others = sorted(content, key=lambda entry: entry["id"])
+        # Roboflow lists the data set itself as category 0, the parent of all others. No object has it.
+        is_root = first["id"] == 0 and others and all(one.get("supercategory") == first.get("name") for one in others)
+        is_root = is_root and first.get("supercategory") == "none"
+        content = [unused_name(0) if is_root else first.get("name"), *(entry.get("name") for entry in others)]
     for class_id, name in enumerate(content):
         if type(name) not in (str, int) or not str(name).strip():
             raise ValueError(f"class {class_id} has no name")
     return tuple(" ".join(str(name).split()) for name in content)
+
+
+def numbered_names(count: int) -> tuple[str, ...]:
+    """Return the names of classes that have none."""
+    return tuple(f"class{number}" for number in range(count))
+
+
+def unused_name(class_id: int) -> str:
+    """Return the name of a class that no object has."""
+    return f"unused{class_id}"
+
+
+def is_placeholder(name: str) -> bool:
+    """Tell whether a name stands for no object, as a background's does."""
+    return bool(_PLACEHOLDER.fullmatch(name))
 
 
 def _in_order_of_id(mapping: dict[Any, Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from edgekit.compiler.calibration import Calibration, load_calibration
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
-from edgekit.compiler.preprocessing.recipe_defaults import build_recipes, input_size, read_metadata
+from edgekit.compiler.preprocessing.recipe_defaults import at_the_input, build_recipes, input_size, read_metadata
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, merge_settings
 from edgekit.errors import InputError, option
 from edgekit.progress import Progress
@@ -45,11 +45,11 @@ class Analyser:
 
 
 class StatedRecipes(NamedTuple):
-    """The preprocessing of a model's image inputs, where nothing is measured."""
+    """The preprocessing of a model's image inputs, before anything is measured."""
 
     recipes: tuple[Recipe, ...]
     origins: dict[str, Origin]
-    notes: list[str]  # for the user: what was assumed
+    notes: list[str]  # for the user: metadata that could not be read
     names: tuple[str, ...] | None  # of the classes, if they are stated
 
 
@@ -58,13 +58,16 @@ def stated_recipes(source: SourceModel, options: ConvertOptions) -> StatedRecipe
     given, (read, notes) = options.settings, read_metadata(source)
     size, size_origin = input_size(source, given.size, read.size)
     stated, stated_origins = merge_settings([("given", given), ("read", read)])
-    recipes = build_recipes(source.inputs, stated.over(RecipeSettings(fit="stretch")), size)
+    recipes = build_recipes(
+        source.inputs, stated.over(at_the_input(source, RecipeSettings("rgb", fit="stretch"))), size
+    )
     origins: dict[str, Origin] = dict.fromkeys(("color", "mean", "std", "fit", "names"), "assumed")
     origins |= stated_origins | {"size": size_origin}
-    return StatedRecipes(recipes, origins, [*notes, *_describe_assumed_recipe(recipes[0], origins)], stated.names)
+    return StatedRecipes(recipes, origins, notes, stated.names)
 
 
-def _describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iterator[str]:
+def describe_assumed_recipe(recipe: Recipe, origins: dict[str, Origin]) -> Iterator[str]:
+    """Yield a note with the settings that are assumed, if any are."""
     keys = [
         key for key in ("color", "mean", "std", "fit") if origins[key] == "assumed" and getattr(recipe, key) != "gray"
     ]

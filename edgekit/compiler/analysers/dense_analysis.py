@@ -1,4 +1,4 @@
-"""Analysing segmenters and enhancers. Their recipe is stated or assumed, and their outputs cover the input."""
+"""Analysing segmenters and enhancers. Their outputs cover the input."""
 
 import re
 from collections.abc import Callable
@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from edgekit.bundle import DenseOutput, ImageOutput, Map, ModelSpec, Recipe
-from edgekit.compiler.analysers.analyser import BOX_OPTIONS, Analyser, stated_recipes
+from edgekit.compiler.analysers.analyser import BOX_OPTIONS, Analyser, describe_assumed_recipe, stated_recipes
 from edgekit.compiler.calibration.lazy import joined
 from edgekit.compiler.heads.decode_trace import DecodeTrace, cut_at, probe
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions
-from edgekit.compiler.preprocessing.recipe_defaults import class_names
+from edgekit.compiler.preprocessing.map_recipe_search import measure_recipe
 from edgekit.compiler.synthetic import generated_samples
 from edgekit.errors import InputError, ModelError, option
+from edgekit.media.names import numbered_names
 from edgekit.progress import Progress
 from edgekit.tasks.detection.decode import Floats
 
@@ -44,7 +45,7 @@ class MapKinds(NamedTuple):
 def analyse_segmenter(source: SourceModel, samples: Samples, options: ConvertOptions, progress: Progress) -> Analysis:
     """Describe each wanted output. Unless the user says otherwise, one channel is a mask and more are classes."""
     kinds = MapKinds(DenseOutput, "classes|mask|values", "classes, mask or values", _with_kind, _describe_assumed_kind)
-    return _analyse_maps(source, samples, options, kinds)
+    return _analyse_maps(source, samples, options, kinds, progress)
 
 
 def _with_kind(one: Map, kind: str, values: Floats, recipe: Recipe) -> Map:
@@ -67,7 +68,7 @@ def analyse_enhancer(source: SourceModel, samples: Samples, options: ConvertOpti
         raise InputError(f"An enhancer gives one image. Name just that output in {option('outputs')}.")
     pattern = f"image(:{_NUMBER}:{_NUMBER})?"
     kinds = MapKinds(ImageOutput, pattern, "image or image:BLACK:WHITE", _as_image, _describe_assumed_units)
-    return _analyse_maps(source, samples, options, kinds)
+    return _analyse_maps(source, samples, options, kinds, progress)
 
 
 def _as_image(one: Map, kind: str, values: Floats, recipe: Recipe) -> Map:
@@ -94,7 +95,9 @@ def _describe_assumed_units(one: Map) -> str:
     return f"{one.output!r} is assumed to be in the input's units; {how} sets others."
 
 
-def _analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds) -> Analysis:
+def _analyse_maps(
+    source: SourceModel, samples: Samples, options: ConvertOptions, allowed: MapKinds, progress: Progress
+) -> Analysis:
     """Cut the graph at the outputs that the user wants, and describe each as a map of an allowed kind."""
     recipes, origins, notes, stated_names = stated_recipes(source, options)
     origins["outputs"] = "given" if options.output_kinds else "assumed"
@@ -112,17 +115,25 @@ def _analyse_maps(source: SourceModel, samples: Samples, options: ConvertOptions
     except ValueError as error:
         task = option("task", allowed.output.task)
         raise InputError(f"The outputs do not fit {task}: {error}. Correct it or {option('outputs')}.") from None
+    if labelled := [one for one in maps if one.kind in ("classes", "mask")]:
+        assumed = [key for key, origin in origins.items() if origin == "assumed"]
+        measured = measure_recipe(network, labelled[0], assumed, samples, progress)
+        recipes, origins = (measured.recipe, *recipes[1:]), origins | measured.origins
+        spec = replace(spec.with_recipes(recipes), origins=origins)
+        notes += measured.notes
+    notes += describe_assumed_recipe(recipes[0], origins)
     if not options.output_kinds:
         notes.append(allowed.describe_assumed(maps[0]))
     names: tuple[str, ...] = ()
-    if classes := next((one.channels for one in maps if one.kind in ("classes", "mask")), 0):
+    if classes := labelled[0].channels if labelled else 0:
         if stated_names and len(stated_names) != classes:
             raise InputError(
                 f"There are {len(stated_names)} class names for {classes} channels."
                 f" Pass one name for each channel with {option('names')}, a background's included."
             )
-        names, names_notes = class_names(classes, stated_names, origins["names"])
-        notes += names_notes if classes > 1 else []
+        names = stated_names or numbered_names(classes)
+        if classes > 1 and not stated_names:
+            notes.append(f"The model names no classes; {option('names')} sets them.")
     network = replace(network, spec=replace(spec, output=allowed.output(tuple(maps), names)))
     return Analysis(network, tuple(notes))
 

@@ -2,24 +2,29 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from edgekit.bundle import DetectionOutput, ModelSpec, Origin
 from edgekit.compiler.analysers.analyser import Analyser
+from edgekit.compiler.analysers.class_names import check_count, name_classes
 from edgekit.compiler.heads.decode_trace import probe
 from edgekit.compiler.heads.head_choice import choose_head
 from edgekit.compiler.heads.head_search import CutGraph, cut_at_head
 from edgekit.compiler.importer import ImportRules, SourceModel
 from edgekit.compiler.network import Analysis, Network, Samples
 from edgekit.compiler.options import ConvertOptions
+from edgekit.compiler.preprocessing.recipe_choice import complete_recipe
 from edgekit.compiler.preprocessing.recipe_defaults import (
     build_recipes,
-    class_names,
     input_size,
     read_metadata,
+    standard_recipe,
     ultralytics_recipe,
 )
-from edgekit.compiler.preprocessing.recipe_search import CandidateRunner, complete_recipe
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size, merge_settings
 from edgekit.errors import ModelError, option
+from edgekit.media.names import is_placeholder, numbered_names
 from edgekit.progress import Progress
 
 _STAGE = "Recognising the head"
@@ -37,6 +42,8 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
         )
 
     def cut_at_size(size: Size, settings: RecipeSettings) -> CutGraph:
+        if any(map(is_placeholder, settings.names or ())):  # then their number says nothing about the head
+            settings = msgspec.structs.replace(settings, names=None)
         return cut_at_head(probe(source, build_recipes(source.inputs, settings, size)), size, settings, decode)
 
     cut = cut_at_size(size, given.over(read))
@@ -48,23 +55,28 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
         )
     layers: list[tuple[Origin, RecipeSettings]] = [("given", given), ("read", read)]
     settings, stated_origins = merge_settings([*layers, ("read", ultralytics_recipe(source, likeliest))])
-    names, names_notes = class_names(cut.classes, settings.names, stated_origins.get("names"))
+    names_origin = stated_origins.get("names", "assumed")
     progress(_STAGE, 1, 1)
 
     provisional = ModelSpec(
-        build_recipes(source.inputs, settings, size), DetectionOutput(likeliest, names), source.batch or 1
+        build_recipes(source.inputs, settings, size),
+        DetectionOutput(likeliest, numbered_names(cut.classes)),
+        source.batch or 1,
     )
     runner = CandidateRunner(Network(cut.model, provisional, decode))
-    recipe = complete_recipe(source, runner, settings, samples, progress)
+    check_count(provisional, settings.names, names_origin)
+    read_keys = [key for key, origin in stated_origins.items() if origin == "read"]
+    standard = standard_recipe(source, likeliest, cut.candidates[0].recipe if cut.candidates else None)
+    recipe = complete_recipe(source, runner, settings, read_keys, standard, samples, progress)
     with_recipe = provisional.with_recipes(build_recipes(source.inputs, recipe.settings, size))
     choice = choose_head(cut.candidates, runner, with_recipe, samples, progress)
-    origins: dict[str, Origin] = {"names": "assumed"}
-    origins |= choice.origins | recipe.origins | stated_origins | {"size": size_origin}
+    names = name_classes(runner, with_recipe, settings.names, names_origin, samples)
+    origins = choice.origins | stated_origins | recipe.origins | {"size": size_origin, "names": names.origin}
 
     def network_of(cut: CutGraph, size: Size) -> Network:
         head = cut.candidates[choice.position].head if cut.candidates else None
         head = head and replace(head, **source.plugin_nms | settings.nms)
-        recipes, output = build_recipes(source.inputs, recipe.settings, size), DetectionOutput(head, names)
+        recipes, output = build_recipes(source.inputs, recipe.settings, size), DetectionOutput(head, names.names)
         return Network(
             cut.model, ModelSpec(recipes, output, provisional.batch, origins, scaling=options.scaling), decode
         )
@@ -76,7 +88,7 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
             raise ModelError(f"{source.name} has another head at {other[0]}x{other[1]}. Convert it at its own size.")
         return network_of(again, other)
 
-    return Analysis(network_of(cut, size), (*notes, *recipe.notes, *choice.notes, *names_notes), resize)
+    return Analysis(network_of(cut, size), (*notes, *recipe.notes, *choice.notes, *names.notes), resize)
 
 
 ANALYSER = Analyser(analyse, ImportRules(), unused_options=("outputs",), int8_on_dla=True)

@@ -15,7 +15,6 @@ from edgekit.compiler.importer.onnx_file import RECIPE_KEY, USUAL_SIZE_KEY
 from edgekit.compiler.importer.source_model import ImageInput, SourceModel
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings, Size
 from edgekit.errors import InputError, ModelError, option
-from edgekit.media.coco_names import coco_names
 from edgekit.media.names import names_in
 
 USUAL_SIDE = 640
@@ -23,14 +22,20 @@ USUAL_SIDE = 640
 UNIT = RecipeSettings(mean=(0.0,), std=(255.0,))
 PLAIN = RecipeSettings(mean=(0.0,), std=(1.0,))
 IMAGENET = RecipeSettings(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
-NORMALISATIONS = (
-    UNIT,
-    IMAGENET,
-    PLAIN,
-    RecipeSettings(mean=(127.5,), std=(127.5,)),
-    RecipeSettings(mean=(123.0, 117.0, 104.0), std=(1.0,)),
-)
+SIGNED = RecipeSettings(mean=(127.5,), std=(127.5,))
+CAFFE = RecipeSettings(mean=(123.0, 117.0, 104.0), std=(1.0,))
+NORMALISATIONS = UNIT, IMAGENET, PLAIN, SIGNED, CAFFE
 """The normalisations that detectors are commonly trained with. Channels are in the order red, green, blue."""
+
+_CENTRED_UNIT = RecipeSettings(mean=(127.5,), std=(255.0,))
+_CENTERNET = RecipeSettings(mean=(119.85, 113.985, 104.04), std=(70.89, 69.87, 73.695))
+VARIANTS = {
+    UNIT: (_CENTRED_UNIT,),
+    IMAGENET: (_CENTERNET,),
+    SIGNED: (_CENTRED_UNIT, _CENTERNET),
+    CAFFE: (RecipeSettings(mean=(127.5,), std=(1.0,)),),
+}
+"""Rarer normalisations, under each common one that they would be taken for."""
 
 _PROVISIONAL = RecipeSettings("rgb", fit="letterbox", pad=114).over(UNIT)
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
@@ -44,7 +49,12 @@ def read_metadata(source: SourceModel) -> tuple[RecipeSettings, list[str]]:
             f" Convert it with {option('task', 'tensor')}."
         )
     settings, notes = RecipeSettings(), []
-    parsers: dict[str, Callable[[str], Any]] = {"names": _names, "imgsz": _size, RECIPE_KEY: _recipe}  # the last wins
+    parsers: dict[str, Callable[[str], Any]] = {  # the last wins
+        "character": lambda text: {"names": names_in(text.strip().splitlines())},  # in ports of Paddle's models
+        "names": _names,
+        "imgsz": _size,
+        RECIPE_KEY: _recipe,
+    }
     if source.resizable and USUAL_SIZE_KEY in source.metadata:
         parsers = {USUAL_SIZE_KEY: lambda text: {"size": json.loads(text)}} | parsers
     for key, parse in parsers.items():
@@ -60,13 +70,13 @@ def ultralytics_recipe(source: SourceModel, head: Head | None) -> RecipeSettings
     """Return Ultralytics' recipe if the model has the two metadata entries that all of its exporters write."""
     if not {"stride", "names"} <= source.metadata.keys():
         return RecipeSettings()
-    fit: Fit = "stretch" if head and _has_queries(head) else "letterbox"
-    return _at_the_input(source, RecipeSettings("rgb", fit=fit).over(UNIT))
+    fit: Fit = "stretch" if head and has_queries(head) else "letterbox"
+    return at_the_input(source, RecipeSettings("rgb", fit=fit).over(UNIT))
 
 
-def standard_recipe(source: SourceModel, head: Head | None) -> RecipeSettings:
-    """Return what a head's family is trained with. Where its members differ, the setting is left open."""
-    return _at_the_input(source, _trained_with(source, head))
+def standard_recipe(source: SourceModel, head: Head | None, of_family: RecipeSettings | None) -> RecipeSettings:
+    """Return what a head's family states, or else is trained with. Where its members differ, a setting is open."""
+    return at_the_input(source, of_family or _trained_with(source, head))
 
 
 def _trained_with(source: SourceModel, head: Head | None) -> RecipeSettings:
@@ -74,7 +84,7 @@ def _trained_with(source: SourceModel, head: Head | None) -> RecipeSettings:
         return RecipeSettings(fit="letterbox")
     if head.coding == "yolox":
         return RecipeSettings("bgr", fit="letterbox-top-left").over(PLAIN)
-    if _has_queries(head):
+    if has_queries(head):
         takes_size = len(source.model.graph.inputs) > len(source.inputs)  # as RT-DETR and its successors are exported
         normalisation = IMAGENET if head.background else UNIT if takes_size else RecipeSettings()
         return RecipeSettings("rgb", fit="stretch").over(normalisation)
@@ -112,26 +122,6 @@ def input_size(
     return size, "given" if given else "read" if read or (image.width and image.height) else "assumed"
 
 
-def class_names(
-    classes: int, names: tuple[str, ...] | None, origin: Origin | None
-) -> tuple[tuple[str, ...], list[str]]:
-    """Return a name for each class, and a note if they are assumed."""
-    if names and len(names) != classes:
-        whose = "The model's metadata has" if origin == "read" else "You gave"
-        raise ModelError(
-            f"{whose} {len(names)} class names, but the model's head has {classes} classes."
-            f" Pass one name for each class with {option('names')}, leaving out any background class."
-        )
-    if names:
-        return names, []
-    if coco := coco_names(classes):
-        return coco, [
-            f"The model names no classes. It has {classes}, so COCO's are assumed; {option('names')} sets others."
-        ]
-    numbered = tuple(f"class{number}" for number in range(classes))
-    return numbered, [f"The model names no classes; {option('names')} sets them."]
-
-
 def build_recipes(inputs: Sequence[ImageInput], settings: RecipeSettings, size: Size) -> tuple[Recipe, ...]:
     """Build a recipe for each input. What the settings leave open gets a provisional value."""
     recipes = []
@@ -139,18 +129,20 @@ def build_recipes(inputs: Sequence[ImageInput], settings: RecipeSettings, size: 
         values = own.over(settings).over(_PROVISIONAL).known
         if image.channels == 3 and values["color"] == "gray":
             raise InputError("The colour is given as gray, but the model takes 3 channels. Use rgb or bgr.")
-        mean, std = (_for_channels(values[key], image.channels) for key in ("mean", "std"))
+        mean, std = (for_channels(values[key], image.channels) for key in ("mean", "std"))
         color: Color = values["color"] if image.channels == 3 else "gray"
         width, height = image.width or size[0], image.height or size[1]
         recipes.append(Recipe(image.name, width, height, values["fit"], values["pad"], color, mean, std, image.layout))
     return tuple(recipes)
 
 
-def _for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+def for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """Return a value for each channel, which is the mean of these where their number differs."""
     return values if len(values) == channels else (sum(values) / len(values),) * channels
 
 
-def _has_queries(head: Head) -> bool:
+def has_queries(head: Head) -> bool:
+    """Tell whether a head gives one box for each query, as a DETR's does."""
     return head.iou is None and head.coding in ("xyxy", "cxcywh")
 
 
@@ -196,12 +188,12 @@ def _under_the_graph(source: SourceModel, metadata: RecipeSettings) -> RecipeSet
         or bool(own.mean and any(metadata.mean or ()))
     )
     if own.swaps_channels:
-        metadata = msgspec.structs.replace(metadata, color=_at_the_input(source, metadata).color if stale else None)
+        metadata = msgspec.structs.replace(metadata, color=at_the_input(source, metadata).color if stale else None)
     stated = normalisation.over(metadata) if stale else metadata.over(normalisation)
     return RecipeSettings(fit=own.fit, size=own.size).over(stated)
 
 
-def _at_the_input(source: SourceModel, trained: RecipeSettings) -> RecipeSettings:
+def at_the_input(source: SourceModel, trained: RecipeSettings) -> RecipeSettings:
     """Return the settings that give the layers what they were trained with, where the graph swaps channels first."""
     if trained.color not in ("rgb", "bgr") or not source.inputs[0].preprocessing.swaps_channels:
         return trained

@@ -1,24 +1,22 @@
-"""Measuring the parts of a recipe that neither the user nor the file states.
+"""Comparing candidate recipes for a detector on the user's frames.
 
 A model is most confident on input like that of its training, so candidate recipes are compared frame by frame.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from enum import IntEnum
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from edgekit.backends.executor import Sample, Tensors
-from edgekit.bundle import ModelSpec, Origin, Recipe
-from edgekit.bundle.recipe import Fit
-from edgekit.compiler.importer import SourceModel
+from edgekit.bundle import ModelSpec, Recipe
 from edgekit.compiler.network import Network, Samples
-from edgekit.compiler.preprocessing.recipe_defaults import NORMALISATIONS, build_recipes, standard_recipe
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
-from edgekit.errors import InferenceError, ModelError, option
+from edgekit.errors import InferenceError
 from edgekit.progress import Progress
 from edgekit.tasks.detection.decode import Floats
 from edgekit.tasks.detection.detections import Detections
@@ -31,16 +29,19 @@ MOST_BOXES = 20
 
 _OPTIONS = CallOptions(conf=0.1, max_det=MOST_BOXES)
 _SHRINK = 0.8
-_KEYS = ("color", "mean", "std", "fit")
 _MOST_FRAMES = 96
 _MOST_EMPTY_FRAMES = 24
-_PATIENCE = 32  # frames, after which the search stops unless a candidate may yet beat the standard
-_FIT_PATIENCE = 12  # fits differ little, so more frames seldom tell them apart
 _ROUND = 4  # frames between decisions
 _FEWEST_FRAMES = 12  # to eliminate a candidate whose score is not far below the best
 _FEWEST_FRAMES_WITH_OBJECTS = 3  # to decide anything
+_FEWEST_BOXES = 5  # to say that a model finds objects
 _FAR_BELOW = 0.5  # a share of the best candidate's score
 _SAME_OBJECT_IOU = 0.5
+_SURE = 0.5
+# Of a model's sure boxes, the share that it finds again in a shrunk frame: most if they hold objects, else under half.
+OBJECTS_RECUR = 0.75
+# Two recipes agree if each finds this share of the other's sure boxes, as a model does with itself on a shrunk frame.
+_AGREE = 0.8
 _SATURATED_CONFIDENCE, _SATURATED_SHARE = 0.9, 0.8
 # Paired t statistics of the best candidate's scores against another's.
 _T_ELIMINATE = 2.5
@@ -73,6 +74,7 @@ def _shrunk(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.asarray(cv2.warpAffine(image, matrix, (width, height), borderValue=(114, 114, 114)), np.uint8)
 
 
+_UNCHANGED = Augmentation(lambda image: image, lambda boxes: boxes)
 SHRUNK = Augmentation(_shrunk, lambda boxes: _SHRINK * boxes + np.array((1 - _SHRINK, 0) * 2, np.float32))
 MIRRORED = Augmentation(
     lambda image: image[:, ::-1], lambda boxes: np.abs(boxes[:, [2, 1, 0, 3]] - np.array((1, 0) * 2, "f"))
@@ -100,12 +102,12 @@ class CandidateRunner:
         return replace(found, xyxy=(found.xyxy / ((width, height) * 2)).astype(np.float32))
 
 
-class CompletedRecipe(NamedTuple):
-    """Settings with a colour order, normalisation and fit, and where the added ones came from."""
+class Patience(IntEnum):
+    """The frames after which a search stops, unless a candidate may yet beat the standard."""
 
-    settings: RecipeSettings
-    origins: dict[str, Origin]
-    notes: list[str]
+    LEAST = _ROUND  # the standard is stated
+    SHORT = 12  # the candidates differ little, so more frames seldom tell them apart
+    FULL = 32
 
 
 class Elimination(NamedTuple):
@@ -113,49 +115,6 @@ class Elimination(NamedTuple):
 
     left: list[RecipeSettings]  # those that no other clearly beat, the best first; none if the model finds too little
     standard_holds: bool  # the standard is among them, and no other is far enough ahead to doubt it
-
-
-def complete_recipe(
-    source: SourceModel, runner: CandidateRunner, known: RecipeSettings, samples: Samples, progress: Progress
-) -> CompletedRecipe:
-    """Measure what the frames show clearly, assume the family's standard for the rest, and ask where it has none."""
-    spec = runner.network.spec
-    origins: dict[str, Origin] = {}
-    if all(image.channels == 1 for image in source.inputs) and not known.color:
-        known, origins = RecipeSettings("gray").over(known), {"color": "read"}
-    standard = standard_recipe(source, spec.head)
-    if not (unknown := [key for key in _KEYS if key not in known.known]):
-        return CompletedRecipe(known, origins, [])
-    size = spec.recipes[0].width, spec.recipes[0].height
-
-    def completed(candidate: RecipeSettings) -> RecipeSettings:
-        # A candidate holds its channels in the order red, green, blue. The user's are in the model's order.
-        chosen = candidate.over(standard)
-        step = -1 if (known.color or chosen.color) == "bgr" else 1
-        mean, std = (values and values[::step] for values in (chosen.mean, chosen.std))
-        return known.over(RecipeSettings(mean=mean, std=std)).over(chosen)
-
-    def spec_of(candidate: RecipeSettings) -> ModelSpec:
-        return spec.with_recipes(build_recipes(source.inputs, completed(candidate), size))
-
-    search, calib = PreprocessingSearch(runner, spec_of, samples, progress), option("calib")
-    measured = search.measure(unknown, standard) if samples else RecipeSettings()
-    settings = completed(measured)
-    if missing := [key for key in unknown if key not in settings.known]:
-        why = (
-            f"the model finds too little in the {calib} frames to tell" if samples else "its family has no one standard"
-        )
-        raise ModelError(
-            f"The model does not say which {_listed(missing)} it was trained with, and {why}. Pass {calib} with frames"
-            f" that show what it detects, or give {_listed([option(key) for key in missing])}."
-        )
-    origins |= {key: "measured" if key in measured.known else "assumed" for key in unknown}
-    notes = []
-    if assumed := [key for key in unknown if key not in measured.known]:
-        check = f"The {calib} frames show no clearly better one" if samples else f"{calib} frames would check this"
-        options = settings.as_options(assumed)
-        notes.append(f"The usual setting for this family is assumed, as the model states none: {options}. {check}.")
-    return CompletedRecipe(settings, origins, notes)
 
 
 class PreprocessingSearch:
@@ -171,37 +130,12 @@ class PreprocessingSearch:
         self._runner, self._spec_of, self._samples, self._progress = runner, spec_of, samples, progress
         self._found: dict[tuple[tuple[Recipe, ...], int, bool], Detections] = {}
 
-    def measure(self, unknown: list[str], standard: RecipeSettings) -> RecipeSettings:
-        """Measure the unknown settings one at a time, the most important first, and return those that were clear."""
-        measured = RecipeSettings()
-        if keys := [key for key in ("mean", "std") if key in unknown]:
-            usual, *others = (
-                RecipeSettings(**{key: getattr(one, key) for key in keys}) for one in (standard, *NORMALISATIONS)
-            )
-            result = self.eliminate("Measuring the normalisation", [*dict.fromkeys(others)], usual, augment=True)
-            if not result.left:
-                return measured
-            measured = _winner(result, keys)
-        if "color" in unknown:
-            colors = [RecipeSettings(color).over(measured) for color in ("rgb", "bgr")]
-            result = self.eliminate("Measuring the colour order", colors, RecipeSettings(standard.color).over(measured))
-            measured = _winner(result, ["color"]).over(measured)
-        if "fit" in unknown:
-            fits = [RecipeSettings(fit=fit).over(measured) for fit in get_args(Fit)]
-            usual = RecipeSettings(fit=standard.fit).over(measured)
-            left = self.eliminate("Measuring the fit", fits, usual, _FIT_PATIENCE).left
-            # Where the two letterboxes tie and both beat stretching, either will do.
-            won = left and (len(left) == 1 or usual not in left)
-            if won and all(self._is_more_confident(left[0], fit) for fit in fits if fit not in left):
-                measured = left[0]
-        return measured
-
     def eliminate(
         self,
         stage: str,
         candidates: Sequence[RecipeSettings],
         standard: RecipeSettings,
-        patience: int = _PATIENCE,
+        patience: Patience = Patience.FULL,
         *,
         augment: bool = False,
     ) -> Elimination:
@@ -214,7 +148,7 @@ class PreprocessingSearch:
         lead, has_objects = 0.0, False
         for frames in [*range(_ROUND, total, _ROUND), total]:
             self._progress(stage, frames - 1, total)
-            scores = {one: np.array([self._score(one, frame, augment) for frame in range(frames)]) for one in left}
+            scores = {one: self._scores(one, frames, augment) for one in left}
             left.sort(key=lambda one: -scores[one].sum())
             best = scores[left[0]]
             if not (has_objects := int(np.count_nonzero(best > CONFIDENT)) >= _FEWEST_FRAMES_WITH_OBJECTS):
@@ -222,20 +156,69 @@ class PreprocessingSearch:
                     break
                 continue
             left[1:] = [one for one in left[1:] if not _beats(best, scores[one], one == standard, frames == total)]
-            lead = _paired_t(best, scores[standard]) if standard in left and frames >= _ROUND else 0.0
-            if len(left) == 1 or (standard in left and frames >= patience and lead < _T_NEGLIGIBLE):
+            lead = paired_t(best, scores[standard]) if standard in left and frames >= _ROUND else 0.0
+            negligible = _T_NEGLIGIBLE if frames >= Patience.SHORT else 0
+            if len(left) == 1 or (standard in left and frames >= patience and lead <= negligible):
                 break
         self._progress(stage, total, total)
         return Elimination(left if has_objects else [], standard in left and lead < _T_DOUBT_STANDARD)
 
-    def _is_more_confident(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
+    def finds_objects(self, candidate: RecipeSettings) -> bool:
+        """Tell whether the model is sure of several boxes, and finds most of them again in shrunk frames."""
+        sure = again = 0
+        for frame in range(min(len(self._samples), _MOST_EMPTY_FRAMES)):
+            more = self._recurring(candidate, frame)
+            sure, again = sure + len(more), again + int(more.sum())
+            if _mostly_fail(sure, again):
+                return False
+            if again >= _FEWEST_BOXES and again >= OBJECTS_RECUR * sure:
+                return True
+        return False
+
+    def recurring_share(self, candidate: RecipeSettings) -> float:
+        """Return the share of the sure boxes in the first frames that are found again in shrunk ones."""
+        frames = range(min(len(self._samples), _MOST_EMPTY_FRAMES))
+        recurring = np.concatenate([self._recurring(candidate, frame) for frame in frames])
+        return float(recurring.sum() / max(1, len(recurring)))
+
+    def is_far_below(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
+        """Tell whether the model finds much less in the first frames with one recipe than with the other."""
+        frames = min(len(self._samples), _MOST_EMPTY_FRAMES)
+        ours, theirs = (self._scores(one, frames, augment=True).sum() for one in (candidate, other))
+        return bool(ours < _FAR_BELOW * theirs)
+
+    def agree(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
+        """Tell whether two recipes give about the same detections."""
+        found: list[bool] = []
+        for frame in range(min(len(self._samples), _MOST_FRAMES)):
+            both = [self._detect(one, frame, shrunk=False) for one in (candidate, other)]
+            for ours, theirs in (both, both[::-1]):
+                found.extend(_confidence_in(theirs, ours, _UNCHANGED)[ours.confidence > _SURE] > CONFIDENT)
+        return bool(found and np.mean(found) >= _AGREE)
+
+    def is_more_confident(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
         """Compare equal numbers of boxes. `_score` also rewards finding more, which a distorted image can cause."""
         scores = []
         for frame in range(min(len(self._samples), _FEWEST_FRAMES)):
             both = [self._detect(one, frame, shrunk=False).confidence for one in (candidate, other)]
             count = min(np.count_nonzero(confidence > CONFIDENT) for confidence in both)
             scores.append([np.linalg.norm(confidence[:count]) for confidence in both])
-        return _paired_t(*np.transpose(scores)) >= _T_NEGLIGIBLE
+        return paired_t(*np.transpose(scores)) >= _T_NEGLIGIBLE
+
+    def _scores(self, candidate: RecipeSettings, frames: int, augment: bool) -> np.ndarray:
+        """Score the first frames. With `augment`, a recipe whose sure boxes mostly do not recur scores nothing."""
+        if augment:
+            recurring = np.concatenate([self._recurring(candidate, frame) for frame in range(frames)])
+            if _mostly_fail(len(recurring), int(recurring.sum())):
+                return np.zeros(frames)
+        return np.array([self._score(candidate, frame, augment) for frame in range(frames)])
+
+    def _recurring(self, candidate: RecipeSettings, frame: int) -> NDArray[np.bool_]:
+        """Tell for each of a frame's sure boxes whether it is found again in a shrunk copy."""
+        found = self._detect(candidate, frame, shrunk=False)
+        if not len(sure := found[found.confidence > _SURE]):
+            return np.zeros(0, bool)
+        return _confidence_in(self._detect(candidate, frame, shrunk=True), sure, SHRUNK) > CONFIDENT
 
     def _score(self, candidate: RecipeSettings, frame: int, augment: bool) -> float:
         """Return the L2 norm of a frame's confidences. Unlike their sum, it does not let crowded frames dominate."""
@@ -243,8 +226,7 @@ class PreprocessingSearch:
         confidence = found.confidence
         if augment and len(found):
             again = self._detect(candidate, frame, shrunk=True)
-            same = SHRUNK.ious(found, again) > _SAME_OBJECT_IOU
-            confidence = np.minimum(confidence, (same * again.confidence).max(axis=1, initial=0))
+            confidence = np.minimum(confidence, _confidence_in(again, found, SHRUNK))
             # Input far out of its range fills the list with saturated scores, and half of those boxes recur by chance.
             saturated = (found.confidence > _SATURATED_CONFIDENCE).sum() == MOST_BOXES
             if saturated and (confidence > _SATURATED_CONFIDENCE).mean() < _SATURATED_SHARE:
@@ -259,33 +241,27 @@ class PreprocessingSearch:
         return self._found[key]
 
 
+def _confidence_in(others: Detections, found: Detections, augmentation: Augmentation) -> Floats:
+    """Return the confidence that the others have in each box that was found, which is 0 where they lack it."""
+    same = augmentation.ious(found, others) > _SAME_OBJECT_IOU
+    return np.asarray((same * others.confidence).max(axis=1, initial=0), np.float32)
+
+
+def _mostly_fail(boxes: int, recurring: int) -> bool:
+    """Tell whether fewer than half of the boxes recur, by two standard deviations."""
+    return bool(recurring < boxes / 2 - np.sqrt(boxes))
+
+
 def _beats(best: np.ndarray, other: np.ndarray, is_standard: bool, at_the_end: bool) -> bool:
     if other.sum() < _FAR_BELOW * best.sum():
         return True
     if at_the_end and not is_standard and len(best) >= _ROUND:
-        return _paired_t(best, other) >= _T_ELIMINATE_AT_THE_END
+        return paired_t(best, other) >= _T_ELIMINATE_AT_THE_END
     threshold = _T_ELIMINATE_STANDARD if is_standard else _T_ELIMINATE
-    return len(best) >= _FEWEST_FRAMES and _paired_t(best, other) >= threshold
+    return len(best) >= _FEWEST_FRAMES and paired_t(best, other) >= threshold
 
 
-def _paired_t(first: np.ndarray, second: np.ndarray) -> float:
+def paired_t(first: np.ndarray, second: np.ndarray) -> float:
     """Return the paired t statistic, damped so that a difference that rounding could make does not count."""
     gap = first - second
     return float(gap.mean() * np.sqrt(len(gap)) / (gap.std() + 0.01 * first.mean() + 1e-9))
-
-
-def _winner(result: Elimination, keys: Sequence[str]) -> RecipeSettings:
-    """Return the one candidate left, or nothing if the standard holds or the frames show too little. A tie raises."""
-    if len(result.left) == 1:
-        return result.left[0]
-    if result.standard_holds or not result.left:
-        return RecipeSettings()
-    raise ModelError(
-        f"The model does not state its recipe, and on the {option('calib')} frames it is about as confident with "
-        + " as with ".join(f"`{candidate.as_options(keys)}`" for candidate in result.left)
-        + ". Pass the one that it was trained with, or more frames that show what it detects."
-    )
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -97,9 +97,6 @@ def test_frames_that_cannot_tell_lead_to_a_question(data, frames, tmp_path):
     model = onnx.load(data / "models/picodet-s-320.onnx")
     with pytest.raises(ModelError, match="finds too little in the calib= frames"):
         recognised(model, tmp_path, [[np.zeros((240, 320, 3), np.uint8)]] * 3)
-    grey = [[image[..., 1]] for (image,) in frames[:8]]
-    with pytest.raises(ModelError, match=r"about as confident with `color='\w+'` as with `color='\w+'`"):
-        recognised(model, tmp_path, grey, mean=114, std=58)
 
 
 def test_the_corner_that_boxes_are_measured_from_is_not_taken_from_the_layout(data, frames, tmp_path):

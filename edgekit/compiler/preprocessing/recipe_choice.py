@@ -1,0 +1,229 @@
+"""Deciding a detector's recipe: what the frames show, else what the file states, else the family's standard.
+
+The user is asked only where recipes tie and give different detections, and then about everything at once.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, get_args
+
+import msgspec
+
+from edgekit.bundle import ModelSpec, Origin
+from edgekit.bundle.recipe import Fit
+from edgekit.compiler.importer import SourceModel
+from edgekit.compiler.network import Samples
+from edgekit.compiler.preprocessing.recipe_defaults import NORMALISATIONS, VARIANTS, build_recipes
+from edgekit.compiler.preprocessing.recipe_search import OBJECTS_RECUR, CandidateRunner, Patience, PreprocessingSearch
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
+from edgekit.errors import ModelError, option
+from edgekit.progress import Progress
+
+_NORMALISATION = ("mean", "std")
+_KEYS = ("color", *_NORMALISATION, "fit")
+_NOTHING = RecipeSettings()
+
+
+class CompletedRecipe(NamedTuple):
+    """Settings with a colour order, normalisation and fit, and where the added or replaced ones came from."""
+
+    settings: RecipeSettings
+    origins: dict[str, Origin]
+    notes: list[str]
+
+
+def complete_recipe(
+    source: SourceModel,
+    runner: CandidateRunner,
+    known: RecipeSettings,
+    read: Collection[str],
+    standard: RecipeSettings,
+    samples: Samples,
+    progress: Progress,
+) -> CompletedRecipe:
+    """Complete the known settings, of which the frames may overturn those that were `read` from the file."""
+    origins: dict[str, Origin] = {}
+    if all(image.channels == 1 for image in source.inputs) and not known.color:
+        known, origins = RecipeSettings("gray").over(known), {"color": "read"}
+
+    def chooser(known: RecipeSettings, standard: RecipeSettings) -> _Chooser:
+        return _Chooser(source, runner, known, standard, samples, progress)
+
+    stated, notes = known, []
+    if samples and (doubted := [key for key in ("color", *_NORMALISATION) if key in read]):
+        open_again = msgspec.structs.replace(known, **dict.fromkeys(doubted))
+        as_stated = _reordered(_only(known, doubted), known.color).over(standard)
+        if wrong := chooser(open_again, as_stated).contradicted(doubted):
+            known = msgspec.structs.replace(known, **dict.fromkeys(wrong))
+            standard = _only(stated, ["color"]).over(standard)
+    unknown = [key for key in _KEYS if key not in known.known]
+    choice = chooser(known, standard)
+    settings = choice.choose(unknown)
+    if replaced := [key for key in _KEYS if key in stated.known and stated.known[key] != settings.known[key]]:
+        notes.append(
+            f"The model's file states {stated.as_options(replaced)}, but the {option('calib')} frames clearly show"
+            f" {settings.as_options(replaced)}, which is used. Its graph was probably edited after it was exported."
+        )
+    origins |= {key: "measured" if key in choice.measured else "assumed" for key in unknown}
+    if known.pad is None and standard.pad is not None:
+        origins["pad"] = "assumed"
+    if tied := [key for key in unknown if key in choice.tied]:
+        notes.append(
+            f"Assumed, as the {option('calib')} frames give about the same detections with other values:"
+            f" {settings.as_options(tied)}."
+        )
+    if assumed := [key for key in unknown if key not in (*choice.measured, *tied)]:
+        calib = option("calib")
+        check = f"The {calib} frames show no clearly better one" if samples else f"{calib} frames would check this"
+        options = settings.as_options(assumed)
+        notes.append(f"The usual setting for this family is assumed, as the model states none: {options}. {check}.")
+    return CompletedRecipe(settings, origins, notes)
+
+
+class _Chooser:
+    """Chooses the settings that `known` leaves open. A candidate holds its channels in the order red, green, blue."""
+
+    def __init__(
+        self,
+        source: SourceModel,
+        runner: CandidateRunner,
+        known: RecipeSettings,
+        standard: RecipeSettings,
+        samples: Samples,
+        progress: Progress,
+    ) -> None:
+        spec = runner.network.spec
+        size = spec.recipes[0].width, spec.recipes[0].height
+
+        def spec_of(candidate: RecipeSettings) -> ModelSpec:
+            return spec.with_recipes(build_recipes(source.inputs, self._completed(candidate), size))
+
+        self._known, self._standard, self._has_frames = known, standard, bool(samples)
+        self._search = PreprocessingSearch(runner, spec_of, samples, progress)
+        self._chosen = _NOTHING
+        self._questions: list[str] = []
+        self.measured: list[str] = []
+        self.tied: list[str] = []  # the best of several that give about the same detections
+
+    def contradicted(self, keys: Sequence[str]) -> list[str]:
+        """List those of these settings in which the frames clearly contradict the standard.
+
+        A normalisation is contradicted only if the model is blind with it, since frames that lack the model's objects
+        can favour a wrong one.
+        """
+        search, stage = self._search, "Checking the stated recipe"
+        if not search.finds_objects(_NOTHING):
+            open_keys = [key for key in _NORMALISATION if key in keys]
+            if not open_keys or search.recurring_share(_NOTHING) >= OBJECTS_RECUR:
+                return []
+            usual = _only(self._standard, open_keys)
+            candidates = [*dict.fromkeys([usual, *_normalisations(open_keys)])]
+            left = search.eliminate(stage, candidates, usual, Patience.SHORT, augment=True).left
+            blind = left and usual not in left and search.is_far_below(usual, left[0])
+            doubted = [key for key in keys if key != "color" or self._standard.color != "gray"]
+            return doubted if blind and search.finds_objects(left[0]) else []
+        if "color" not in keys or self._standard.color == "gray":
+            return []
+        usual = _only(self._standard, ["color"])
+        left = search.eliminate(stage, _COLORS, usual, Patience.LEAST).left
+        return ["color"] if left and usual not in left and search.finds_objects(left[0]) else []
+
+    def choose(self, unknown: Sequence[str]) -> RecipeSettings:
+        """Choose the settings one at a time, the most important first. Raise ModelError with all that stays open."""
+        if self._has_frames:
+            self._measure(unknown)
+        settings, calib = self._completed(self._chosen), option("calib")
+        missing = [key for key in unknown if key not in settings.known]
+        if self._questions:
+            keys = [key for key in unknown if key != "fit"]
+            raise ModelError(
+                f"The model does not state its recipe, and on the {calib} frames it is about as confident"
+                f" {', and '.join(self._questions)}, though the detections differ. Pass the"
+                f" {_listed([option(key) for key in keys])} that it was trained with, or more frames that show what it"
+                f" detects. The likeliest is `{settings.as_options(key for key in keys if key not in missing)}`."
+            )
+        if missing:
+            too_little = f"the model finds too little in the {calib} frames to tell"
+            raise ModelError(
+                f"The model does not say which {_listed(missing)} it was trained with, and"
+                f" {too_little if self._has_frames else 'its family has no one standard'}. Pass {calib} with frames"
+                f" that show what it detects, or give {_listed([option(key) for key in missing])}."
+            )
+        return settings
+
+    def _measure(self, unknown: Sequence[str]) -> None:
+        if keys := [key for key in _NORMALISATION if key in unknown]:
+            if not self._decide("Measuring the normalisation", _normalisations(keys), keys, augment=True):
+                return
+            departs = self._chosen != _only(self._standard, keys)
+            if departs and (variants := VARIANTS.get(self._chosen)):
+                stage, candidates = "Refining the normalisation", [self._chosen, *variants]
+                left, holds = self._search.eliminate(stage, candidates, self._chosen, Patience.SHORT, augment=True)
+                self._chosen = left[0] if left and not holds else self._chosen
+        if "color" in unknown:
+            self._decide("Measuring the colour order", _COLORS, ["color"])
+        if "fit" in unknown and not self._questions:
+            fits = [RecipeSettings(fit=fit).over(self._chosen) for fit in get_args(Fit)]
+            usual = RecipeSettings(fit=self._standard.fit).over(self._chosen)
+            left = self._search.eliminate("Measuring the fit", fits, usual, Patience.SHORT).left
+            # Where the two letterboxes tie and both beat stretching, either will do.
+            won = left and (len(left) == 1 or usual not in left)
+            if won and all(self._search.is_more_confident(left[0], fit) for fit in fits if fit not in left):
+                self._chosen = left[0]
+                self.measured.append("fit")
+
+    def _decide(
+        self, stage: str, candidates: Sequence[RecipeSettings], keys: list[str], *, augment: bool = False
+    ) -> bool:
+        """Choose among candidates for these settings, or record a question. Return whether the frames show objects."""
+        search, standard = self._search, _only(self._standard, keys)
+        usual = standard.over(self._chosen)
+        has_standard = len(standard.known) == len(keys)
+        listed = [*[usual] * has_standard, *(one.over(self._chosen) for one in candidates)]
+        left, standard_holds = search.eliminate(stage, [*dict.fromkeys(listed)], usual, augment=augment)
+        if not left:
+            return False
+        best = left[0]
+        if left == [usual]:
+            self.measured += keys
+        elif standard_holds:
+            pass
+        elif has_standard and not search.finds_objects(best):
+            # Frames that lack the model's objects favour whichever recipe makes it see most that is not there.
+            if search.is_far_below(usual, best) and search.recurring_share(best) >= 0.5:
+                self._ask([best, usual], keys)
+        elif len(left) == 1 or all(search.agree(best, other) for other in left[1:]):
+            self._chosen = best
+            (self.measured if len(left) == 1 else self.tied).extend(keys)
+        else:
+            self._ask(left, keys)
+        return True
+
+    def _ask(self, candidates: Sequence[RecipeSettings], keys: Sequence[str]) -> None:
+        self._chosen = candidates[0]
+        spelled = (f"`{self._completed(candidate).as_options(keys)}`" for candidate in candidates)
+        self._questions.append("with " + " as with ".join(spelled))
+
+    def _completed(self, candidate: RecipeSettings) -> RecipeSettings:
+        chosen = candidate.over(self._standard)
+        return self._known.over(_reordered(chosen, self._known.color or chosen.color))
+
+
+_COLORS = RecipeSettings("rgb"), RecipeSettings("bgr")
+
+
+def _normalisations(keys: Sequence[str]) -> list[RecipeSettings]:
+    return [*dict.fromkeys(_only(one, keys) for one in NORMALISATIONS)]
+
+
+def _only(settings: RecipeSettings, keys: Sequence[str]) -> RecipeSettings:
+    return RecipeSettings(**{key: getattr(settings, key) for key in keys})
+
+
+def _reordered(settings: RecipeSettings, color: str | None) -> RecipeSettings:
+    """Turn a mean and std from the order red, green, blue to a model's order, or back."""
+    mean, std = (values and values[:: -1 if color == "bgr" else 1] for values in (settings.mean, settings.std))
+    return RecipeSettings(mean=mean, std=std).over(settings)
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

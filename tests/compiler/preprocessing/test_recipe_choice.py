@@ -1,0 +1,93 @@
+"""The frames outrank metadata where they clearly contradict it, and the user is asked only what matters."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from edgekit import sample
+from edgekit.compiler.analysers import detection_analyser
+from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
+from edgekit.errors import ModelError
+from edgekit.media.images import find_images, read_image
+from tests.compiler.heads.real import analysed, anonymous, change_weights, first_conv
+from tests.compiler.heads.toys import recognised
+
+
+@pytest.fixture(scope="module")
+def scenes():
+    return [[sample.scene(seed).image] for seed in range(24)]
+
+
+@pytest.fixture(scope="module")
+def photographs(data):
+    return [[read_image(path)] for path in find_images(data / "coco/calib")[:48]]
+
+
+def edited(change):
+    """The sample model with its metadata, and with preprocessing folded into its first layer."""
+    model = onnx.load(sample.MODEL)
+    change_weights(model, first_conv(model), change)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "color", "std"),
+    [
+        (lambda weights: weights / 255, "rgb", 1),
+        (lambda weights: weights[:, ::-1] / 255, "bgr", 1),
+        (lambda weights: weights[:, ::-1], "bgr", 255),
+    ],
+)
+def test_metadata_that_the_frames_contradict_is_replaced(change, color, std, scenes, tmp_path):
+    result = recognised(edited(change), tmp_path, scenes)
+    spec = result.network.spec
+    assert (spec.recipes[0].color, spec.recipes[0].std[0]) == (color, std)
+    assert (spec.origins["color"], spec.origins["std"]) == ("measured", "measured" if std == 1 else "read")
+    assert "frames clearly show" in result.notes[0]
+
+
+def test_what_the_user_gives_is_never_replaced(scenes, tmp_path):
+    model = edited(lambda weights: weights[:, ::-1])
+    assert recognised(model, tmp_path, scenes, color="rgb").network.spec.recipes[0].color == "rgb"
+
+
+def test_true_metadata_stays_read(scenes):
+    result = analysed(sample.MODEL, scenes)
+    assert (set(result.network.spec.origins.values()), result.notes) == ({"read"}, ())
+
+
+def test_frames_without_the_models_objects_overturn_neither_metadata_nor_a_standard(photographs, tmp_path):
+    """Fed more contrast than it was trained with, this model sees more debris in any photograph."""
+    assert set(analysed(sample.MODEL, photographs).network.spec.origins.values()) == {"read"}
+    spec = recognised(anonymous(sample.MODEL), tmp_path, photographs).network.spec
+    assert (spec.recipes[0].color, spec.recipes[0].std[0], spec.origins["std"]) == ("rgb", 255, "assumed")
+
+
+def test_a_tie_that_changes_no_detection_is_no_question(data, photographs):
+    path = data / "models/picodet-s-320.onnx"
+    (recipe,) = analysed(path, photographs).network.spec.recipes
+    assert (recipe.color, recipe.std[0]) == ("rgb", 58.395)
+    result = analysed(path, [[image[..., 1]] for (image,) in photographs[:8]], mean=114, std=58)
+    assert result.network.spec.origins["color"] == "assumed"
+    assert "about the same detections" in result.notes[0]
+
+
+def test_a_tie_that_changes_the_detections_is_one_question(scenes, tmp_path, monkeypatch):
+    """Each scene comes in both colour orders, so neither is better, and this model's classes depend on colour."""
+    monkeypatch.setattr(detection_analyser, "standard_recipe", lambda *_: RecipeSettings(fit="letterbox"))
+    both = [[np.ascontiguousarray(image[..., ::step])] for (image,) in scenes[:8] for step in (1, -1)]
+    with pytest.raises(ModelError, match=r"with `color='\w+'` as with `color='\w+'`.* color=, mean= and std= that"):
+        recognised(anonymous(sample.MODEL), tmp_path, both)
+
+
+@pytest.mark.slow
+def test_a_rare_normalisation_is_found_beside_a_common_one(data, tmp_path):
+    """The first layer is changed to take (pixel - 127.5) / 255, in place of (pixel - 127) / 128."""
+    model = onnx.load(data / "strangers/ultraface-rfb320.onnx")
+    change_weights(model, first_conv(model), lambda weights: 2 * weights)
+    names = json.loads((data / "strangers/reference.json").read_text())["ultraface-rfb320"]
+    people = [[read_image(data / "coco/val" / name)] for name in names]
+    (recipe,) = recognised(model, tmp_path, people).network.spec.recipes
+    assert (recipe.mean[0], recipe.std[0]) == (127.5, 255)
