@@ -14,6 +14,7 @@ from edgekit.errors import flag
 
 if TYPE_CHECKING:
     from edgekit.bundle import Manifest, ModelSpec
+    from edgekit.bundle.report import SourceReport
     from edgekit.compiler.pipeline import Converted
 
 Command = Callable[..., None]
@@ -84,6 +85,7 @@ def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     if sizes:
         yield "Input", sizes + fitted + f", up to {spec.batch} frames a run" * (spec.batch > 1)
     yield "Rewrites", ", ".join(report["rewrites"]) or "none"
+    yield from _source_rows(report["source"], "frames" if spec.recipes else "samples")
     checked = report["checked"]
     frames = f"{checked['generated_frames']} generated {'frames' if spec.recipes else 'samples'}"
     if checked["frames"]:
@@ -91,11 +93,36 @@ def _summary(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         frames += f", with {checked['detections']} detections" * task_for(spec).comparator.finds_objects
     yield "Checked on", frames
     if half := report.get("fp16"):
-        agreement = "" if half["agreement"] is None else f", {half['agreement']:.1%} of detections agree"
+        agreement = "" if half["agreement"] is None else f", {half['agreement']:.1%} of its detections kept"
         kept = f", {len(half['kept_in_fp32'])} nodes stay in FP32" * bool(half["kept_in_fp32"])
-        yield "FP16", f"outputs within {half['error']:.2%} of their spread{agreement}{kept}"
+        yield (
+            "FP16",
+            f"against edgekit's FP32 graph: outputs within {half['error']:.2%} of their spread{agreement}{kept}",
+        )
         yield from ((f"FP16 {label}", text) for label, text in half.get("rows", ()))
     yield from report.get("int8_rows", ())
+
+
+def _source_rows(source: "SourceReport", noun: str) -> Iterator[tuple[str, str]]:
+    """Yield what the finished bundle was compared with, and what that showed."""
+    uncut = "the uncut file" if source["file"] else "the imported graph (ONNX Runtime cannot run the file itself)"
+    figures = [f"raw outputs within {source['error']:.3%} of their spread"] if "error" in source else []
+    figures += [f"{source['loss']:.2f} points lost"] if "loss" in source else []
+    samples = f"{source['frames']} of your {noun}" if source["frames"] else f"generated {noun}"
+    yield "Source", f"the bundle against {uncut}, on {samples}" + "".join(f"; {figure}" for figure in figures)
+    if source["reference"] == "outputs":
+        if not figures:
+            yield "Source outputs", "not checked: there was nothing to compare"
+        return
+    if "detections" not in source:
+        yield "Source boxes", "not checked: there were too few objects to compare"
+        return
+    share, how = 1 - source["differing"] / source["detections"], "" if source["exact"] else " (IoU 0.5, any score)"
+    if source["reference"] == "rows":
+        yield "Source boxes", f"{share:.1%} of detections agree with the model's own output rows{how}"
+    else:
+        decoder = "edgekit's head" if source["reference"] == "head" else "your function"
+        yield "Source boxes", f"{share:.1%} the same{how}, with {decoder} decoding both sides, which does not check it"
 
 
 def task_rows(spec: "ModelSpec") -> Iterator[tuple[str, str]]:

@@ -54,10 +54,14 @@ def inspect(model: StrPath, options: ConvertOptions, jetpack: str = OLDEST_JETPA
         if not Path(model).is_file():
             raise
         return replace(found, refusal=str(error), blockers=find_blockers(load_model(Path(model)).model, jetpack))
-    network = prepared.rewriter.network
+    network, source_spec = prepared.rewriter.network, prepared.source.spec
+    recipes = (
+        replace(source, width=recipe.width, height=recipe.height)
+        for source, recipe in zip(source_spec.recipes, network.spec.recipes, strict=True)
+    )
     return replace(
         _with_graph(found, network.model, network.spec.batch),
-        spec=prepared.source_spec,
+        spec=replace(source_spec.with_recipes(recipes), output=network.spec.output),
         fp16_risks=half_risks(network, prepared.calibration or (), progress=options.progress),
         notes=[*prepared.source_notes, *notes_on_dropped(prepared.rewriter)],
     )

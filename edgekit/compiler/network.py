@@ -11,7 +11,7 @@ import onnx_ir as ir
 from edgekit import graphs
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.backends.onnx_runtime import Session
-from edgekit.bundle import ModelSpec
+from edgekit.bundle import ModelInput, ModelSpec
 from edgekit.compare.comparator import Observation
 from edgekit.compare.comparison import EXACT, Comparison, Tolerance
 from edgekit.compiler.memory import open_session, reclaim
@@ -119,3 +119,4 @@ class Analysis:
     notes: tuple[str, ...]  # for the user: what was assumed or left out
     # Analyses a resizable source at another width and height. Only a task that takes the option `frame` needs it.
     at_size: Callable[[tuple[int, int]], Network] | None = field(default=None, repr=False)
+    source_inputs: tuple[ModelInput, ...] | None = None  # what the uncut file takes, if the network's spec does not say

@@ -78,7 +78,7 @@ class ConvertOptions:
     )
     names: Sequence[str] | StrPath | None = _option(None, "FILE", "Class names: text, JSON or YAML.", inspect=True)
     size: tuple[int, int] | int | str | None = _option(
-        None, "WxH", "The input's size, for a model that takes any.", inspect=True
+        None, "WxH", "The input's size. A fixed detector is resized where that is safe.", inspect=True
     )
     recipe: StrPath | None = _option(None, "FILE", "A TOML file that describes input and head.", inspect=True)
     decode: "DecodeFunction | None" = _option(

@@ -1,17 +1,18 @@
 """The stages from a source model to a published bundle.
 
-    import -> analyse -> optimise -> set precision -> make the self-test -> write -> build the engine
+    import -> analyse -> optimise -> set precision -> make the self-test -> write -> verify -> build the engine
 
-`prepare` is the first three, which `edgekit inspect` runs too. Each stage checks its result against the one before.
+`prepare` is the first three, which `edgekit inspect` runs too. Each stage checks its result against the one before,
+and `verify` checks the written bundle against the uncut source file.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import cast
 
-from edgekit.bundle import Bundle, Manifest, ModelSpec, publishing, write_bundle
+from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.bundle.report import CalibrationCounts, Report
-from edgekit.compiler import operators
+from edgekit.compiler import operators, source_check
 from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.calibration import Calibration
 from edgekit.compiler.importer import read_source
@@ -40,7 +41,7 @@ class Prepared:
 
     rewriter: Rewriter
     calibration: Calibration | None
-    source_spec: ModelSpec  # before any rewrite
+    source: source_check.SourceFile
     source_notes: Sequence[str]  # what was assumed about it
     source_sha256: str
     resizable: bool  # the source takes any input size
@@ -60,9 +61,12 @@ def convert(model: StrPath, output: StrPath, options: ConvertOptions) -> Convert
     _check_options(options)
     plugins = options.read_plugins()
     with publishing(output) as draft:
-        manifest, files = _compile(model, plugins, options)
+        manifest, files, recording = _compile(model, plugins, options)
+        reclaim()
+        report = _verify(write_bundle(draft, manifest, files), recording, options)
+        del recording
         reclaim()  # TensorRT needs the memory next
-        bundle = write_bundle(draft, manifest, files)
+        bundle = write_bundle(draft, replace(manifest, report=report), files)
         engine_lines = _build_engine(bundle, options) if options.build else []
     return Converted(Bundle.open(output), engine_lines)
 
@@ -84,9 +88,10 @@ def prepare(model: StrPath, options: ConvertOptions, jetpack: str = operators.OL
         analysis = analyser.analyse(source, calibration or (), options, progress)
     except (ModelError, InferenceError) as error:
         raise RefusedModelError(str(error), operators.find_blockers(source.model, jetpack)) from None
-    samples, spec, resizable = calibration or (), analysis.network.spec, source.resizable
+    samples, resizable = calibration or (), source.resizable
+    file = source_check.SourceFile.of(source, analyser.rules, analysis)
     rewriter = order.start(analysis, resizable, samples, options)
-    prepared = Prepared(rewriter, calibration, spec, analysis.notes, source.sha256, resizable, prequantized)
+    prepared = Prepared(rewriter, calibration, file, analysis.notes, source.sha256, resizable, prequantized)
     del source, analysis  # each holds the source's weights
     order.optimise(rewriter, resizable, samples, options)
     return prepared
@@ -99,11 +104,12 @@ def _check_options(options: ConvertOptions) -> None:
 
 def _compile(
     model: StrPath, plugins: Mapping[str, bytes], options: ConvertOptions
-) -> tuple[Manifest, Mapping[str, bytes]]:
-    """Return a bundle's manifest and its other files. No network outlives the call."""
+) -> tuple[Manifest, Mapping[str, bytes], source_check.Recording]:
+    """Return a bundle's manifest, its other files, and what its source gives. No network outlives the call."""
     prepared = prepare(model, options)
     rewriter, calibration = prepared.rewriter, prepared.calibration
     network = rewriter.network
+    recording = source_check.record(prepared.source, network.spec, calibration or (), options)
     builder = set_precision(rewriter, calibration or (), prepared.prequantized, plugins, options)
     builder.add_self_test()
 
@@ -115,7 +121,7 @@ def _compile(
         notes += frame.suggest_frame(network, prepared.resizable, calibration.sizes)
     blockers = operators.find_blockers(network.model)
     report = builder.report | Report(
-        source_recipes=[asdict(recipe) for recipe in prepared.source_spec.recipes],
+        source_recipes=[asdict(recipe) for recipe in prepared.source.spec.recipes],
         source_notes=list(prepared.source_notes),
         calibration=cast(CalibrationCounts, asdict(calibration.stats)) if calibration else None,
         rewrites=rewriter.applied,
@@ -123,7 +129,15 @@ def _compile(
         blockers=[operators.listed(blockers)] if blockers else [],
         notes=notes,
     )
-    return Manifest(network.spec, tuple(builder.graphs), prepared.source_sha256, report), builder.files
+    return Manifest(network.spec, tuple(builder.graphs), prepared.source_sha256, report), builder.files, recording
+
+
+def _verify(bundle: Bundle, recording: source_check.Recording, options: ConvertOptions) -> Report:
+    """Check a written bundle as its user will run it, and return its report with the result."""
+    report = bundle.manifest.report
+    with source_check.opened(bundle, options.decode) as pipeline:
+        against_source = source_check.check_bundle(pipeline, report["precision"] == "int8", recording, options)
+    return report | Report(source=against_source)
 
 
 def _build_engine(bundle: Bundle, options: ConvertOptions) -> list[str]:

@@ -1,4 +1,4 @@
-"""Fitting the input to the camera's frames, so that the network spends nothing on padding, and checking the result."""
+"""Resizing the input, to a given size or so that no work is spent on padding, and checking the result."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,13 +50,18 @@ def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int
 
 
 def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
-    """Rewrite a graph of a fixed size for the fitted size.
+    """Rewrite a graph of a fixed size for the fitted size."""
+    fitted = resize(network, fitted_size(network, frame))
+    return network if fitted is network else replace(fitted, spec=replace(fitted.spec, frame=frame))
+
+
+def resize(network: Network, size: tuple[int, int]) -> Network:
+    """Rewrite a graph of a fixed size for another.
 
     Raises ModelError, with the cause, if the graph holds anything that was made for the old size.
     """
-    spec, old = network.spec, network.spec.recipes[0]
-    width, height = fitted_size(network, frame)
-    if (width, height) == (old.width, old.height):
+    spec, old, (width, height) = network.spec, network.spec.recipes[0], size
+    if size == (old.width, old.height):
         return network
     if spec.head is None:
         raise ModelError("its decode function may depend on the input's size")
@@ -63,23 +69,26 @@ def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
         raise ModelError("its boxes are decoded inside the graph, with constants made for the old size")
     if any((recipe.width, recipe.height, recipe.fit) != (old.width, old.height, old.fit) for recipe in spec.recipes):
         raise ModelError("its inputs differ in size")
+    step = _largest_stride(spec)
+    if any(side % step and side != was for side, was in ((width, old.width), (height, old.height))):
+        raise ModelError(f"its sides must be multiples of its largest stride, {step}")
     recipes = tuple(replace(recipe, width=width, height=height) for recipe in spec.recipes)
     shapes = {recipe.input: (network.fixed_batch or 1, *recipe.shape) for recipe in recipes}
     model = with_input_shapes(network.model, shapes, free_batch=False)
     head = _resized_head(spec.head, old, recipes[0])
-    return replace(network, model=model, spec=replace(spec.with_recipes(recipes).with_head(head), frame=frame))
+    return replace(network, model=model, spec=spec.with_recipes(recipes).with_head(head))
 
 
-def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple[int, int]) -> None:
-    """Raise VerificationError unless a resized network is shown to compute what it did before.
+def check_fitted(before: Network, after: Network, samples: Samples) -> None:
+    """Raise VerificationError unless a network with one side resized is shown to compute what it did before.
 
-    The heads' raw outputs are compared on a generated image, and the detections on the user's frames, cut to the
-    camera's shape. Neither comparison may fail, and at least one must have seen something. Detections in generated
+    The heads' raw outputs are compared on a generated image, and the detections on the user's frames, at one
+    scale. Neither comparison may fail, and at least one must have seen something. Detections in generated
     frames are of no use, since they change with the slightest cause.
     """
-    spec, cells = before.spec, _compare_shared_cells(before, after)
-    crops = mapped(lambda one: with_images(spec, one, cropped(images_of(spec, one), frame)), samples[:_FRAMES_CHECKED])
-    ours, theirs = (Results.of(network, crops).observations for network in (before, after))
+    cells = _compare_shared_cells(*sorted((before, after), key=lambda one: -math.prod(one.spec.recipes[0].shape)))
+    sides = zip((before, after), comparable(before.spec, after.spec, samples[:_FRAMES_CHECKED]), strict=True)
+    ours, theirs = (Results.of(network, frames).observations for network, frames in sides)
     detections = before.task.comparator.compare_results(ours, theirs, RESIZED)
     # So few detections that all of them may be missed show nothing.
     seen = cells.seen + (detections.seen if detections.seen > RESIZED.spare_misses else 0)
@@ -90,6 +99,36 @@ def check_fitted(before: Network, after: Network, samples: Samples, frame: tuple
             f" {option('calib')}"
         )
     both.require()
+
+
+def comparable(before: ModelSpec, after: ModelSpec, samples: Samples) -> tuple[Samples, Samples]:
+    """Return the samples for each of two inputs, such that both see each object at one scale and in one place."""
+    if [one.shape for one in before.inputs] == [one.shape for one in after.inputs]:
+        return samples, samples
+    old, new, frame = before.recipes[0], after.recipes[0], after.frame
+
+    def changed(change: Callable[[Sample], Sample]) -> Samples:
+        return mapped(lambda one: with_images(before, one, change(images_of(before, one))), samples)
+
+    if frame and old.place(*frame)[2:] == new.place(*frame)[2:]:
+        crops = changed(lambda images: cropped(images, frame))
+        return crops, crops
+    shared = Recipe("", min(old.width, new.width), min(old.height, new.height))
+
+    def padded_for(recipe: Recipe) -> Samples:
+        return changed(lambda images: [_padded(_fitted_into(image, shared), recipe) for image in images])
+
+    return padded_for(old), padded_for(new)
+
+
+def _fitted_into(image: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
+    return cv2.resize(image, recipe.place(*image.shape[1::-1])[2:])
+
+
+def _padded(image: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
+    """Pad an image to the input's size, at the bottom and on the right."""
+    margins = (0, recipe.height - image.shape[0]), (0, recipe.width - image.shape[1]), (0, 0)
+    return np.pad(image, margins[: image.ndim], constant_values=recipe.pad)
 
 
 def suggest_frame(network: Network, resizable: bool, sizes: Collection[tuple[int, int]]) -> Iterator[str]:
@@ -130,7 +169,8 @@ def _compare_shared_cells(before: Network, after: Network) -> Comparison:
     """Compare the heads' outputs, cell by cell, on one image that fills the new input and part of the old.
 
     The old network sees the image three times: at the top of its input, at the bottom, and at the top above padding.
-    Where the width was reduced, read left for top. `_check_grid` says how these runs set the limit.
+    Where the width was reduced, read left for top. `_check_grid` says how these runs set the limit. Where the input
+    was enlarged, the larger network takes the part of the old one.
     """
     spec, head, old, new = before.spec, before.spec.head, before.spec.recipes[0], after.spec.recipes[0]
     axis, length, full = (0, new.height, old.height) if new.height < old.height else (1, new.width, old.width)
@@ -148,10 +188,9 @@ def _compare_shared_cells(before: Network, after: Network) -> Comparison:
     def cut(image: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(image[: new.height, : new.width])
 
-    margins = (0, old.height - new.height), (0, old.width - new.width), (0, 0)
     top = run(before, lambda image: image)
     bottom = run(before, lambda image: np.roll(image, offset, axis))
-    padded = run(before, lambda image: np.pad(cut(image), margins, constant_values=old.pad))
+    padded = run(before, lambda image: _padded(cut(image), old))
     before.unload()
     checks, seen = [], 0
     for name, grid in run(after, cut).items():

@@ -56,6 +56,7 @@ def optimise(rewriter: Rewriter, resizable: bool, samples: Samples, options: Con
         rewriter.apply("simplify", simplify)
         rewriter.apply("fuse nonstandard layers", _fuse_layers)  # before resizing: a fused layer has no size baked in
         if not resizable:
+            _set_size(rewriter, samples, options)
             _fit_frame(rewriter, frame.fit_frame, samples, options)
         return _set_batch(rewriter, options.batch)
 
@@ -99,9 +100,24 @@ def notes_on_dropped(rewriter: Rewriter) -> Iterator[str]:
             yield f'The rewrite "{name}" was left out, and the graph kept as it was: {cause}.'
 
 
+def _set_size(rewriter: Rewriter, samples: Samples, options: ConvertOptions) -> None:
+    """Give a fixed export the user's size, one side at a time, since that is how a resize can be checked."""
+    if not (size := options.settings.size) or not rewriter.network.spec.recipes:
+        return
+    old = rewriter.network.spec.recipes[0]
+    for name, step in (("set the input's width", (size[0], old.height)), ("set the input's height", size)):
+        similar = partial(frame.check_fitted, rewriter.network, samples=samples)
+        if not rewriter.apply(name, partial(frame.resize, size=step), check=None, condition=similar):
+            raise ModelError(
+                f"The size is given as {size[0]}x{size[1]}, but the model takes only {old.width}x{old.height} and"
+                f" cannot be resized: {rewriter.dropped[name]}. Leave the size out, or export the model again at that"
+                " size."
+            )
+
+
 def _fit_frame(rewriter: Rewriter, resize: frame.Resize, samples: Samples, options: ConvertOptions) -> None:
     if size := options.frame_size:
-        similar = partial(frame.check_fitted, rewriter.network, samples=samples, frame=size)
+        similar = partial(frame.check_fitted, rewriter.network, samples=samples)
         rewriter.apply(FRAME, lambda network: resize(network, size), check=None, condition=similar)
 
 

@@ -10,7 +10,8 @@ import pytest
 import edgekit
 from edgekit import graphs, sample
 from edgekit.compiler.passes import frame
-from edgekit.errors import VerificationError
+from edgekit.errors import ModelError, VerificationError
+from edgekit.tasks.detection.nms import iou
 from tests.support.nets import FRAMES, detector, weights
 
 WIDE, TALL = (1920, 1080), (540, 960)
@@ -39,8 +40,8 @@ def with_shifted_cells(network):
     return shifted
 
 
-def with_head(network, **changes):
-    return replace(network, spec=network.spec.with_head(replace(network.spec.head, **changes)))
+def with_head(network, names=None, **changes):
+    return replace(network, spec=network.spec.with_head(replace(network.spec.head, **changes), names))
 
 
 FAULTS = {
@@ -58,7 +59,7 @@ def test_a_right_resize_passes_with_no_frames(body, size):
     before = toy(body)
     after = frame.fit_frame(before, size)
     assert after.spec.recipes[0].shape != before.spec.recipes[0].shape
-    frame.check_fitted(before, after, [], size)
+    frame.check_fitted(before, after, [])
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -67,13 +68,13 @@ def test_a_right_resize_passes_with_no_frames(body, size):
 def test_a_faulty_resize_fails_with_no_frames(body, size, fault):
     before = toy(body)
     with pytest.raises(VerificationError, match="the smaller input explains"):
-        frame.check_fitted(before, FAULTS[fault](frame.fit_frame(before, size)), [], size)
+        frame.check_fitted(before, FAULTS[fault](frame.fit_frame(before, size)), [])
 
 
 def test_outputs_that_ignore_the_picture_check_nothing():
     blind = with_weights(toy("local"), np.zeros_like)
     with pytest.raises(VerificationError, match="cannot be checked"):
-        frame.check_fitted(blind, frame.fit_frame(blind, WIDE), [], WIDE)
+        frame.check_fitted(blind, frame.fit_frame(blind, WIDE), [])
 
 
 def test_without_a_grid_only_frames_with_objects_can_check_a_resize():
@@ -87,9 +88,9 @@ def test_without_a_grid_only_frames_with_objects_can_check_a_resize():
     ]
     for score, samples in ((0.9, []), (0.1, FRAMES), (0.9, FRAMES[:1])):  # noqa: B007  decode reads it
         with pytest.raises(VerificationError, match="cannot be checked"):
-            frame.check_fitted(*pair, samples, WIDE)
+            frame.check_fitted(*pair, samples)
     score = 0.9
-    frame.check_fitted(*pair, FRAMES, WIDE)
+    frame.check_fitted(*pair, FRAMES)
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +124,35 @@ def test_convert_drops_a_faulty_resize_and_says_why(route, fault, sources, tmp_p
     spec = edgekit.convert(sources[route], tmp_path / "b", "fp32", frame=WIDE, size=320, build=False).manifest.spec
     assert (spec.recipes[0].height, spec.frame) == ((320, None) if fault else (192, WIDE))
     assert ("the smaller input explains" in caplog.text) == bool(fault)
+
+
+@pytest.mark.parametrize("size", [(128, 64), (192, 128), (128, 256)])
+@pytest.mark.parametrize("body", BODIES)
+def test_a_side_may_shrink_or_grow_and_a_fault_still_shows(body, size):
+    before = toy(body)
+    after = frame.resize(before, size)
+    frame.check_fitted(before, after, [])
+    for fault in FAULTS.values():
+        with pytest.raises(VerificationError, match="the smaller input explains"):
+            frame.check_fitted(before, fault(after), [])
+
+
+@pytest.mark.usefixtures("simplifier_in_process")
+def test_a_fixed_export_takes_a_size_and_then_a_frame(scenes, tmp_path):
+    bundle = edgekit.convert(sample.MODEL, tmp_path / "b", "fp32", scenes, WIDE, size=448, build=False)
+    assert bundle.manifest.spec.recipes[0].shape == (3, 256, 448)
+    scene = sample.scene(7)
+    with edgekit.Detector(bundle.path, device="cpu") as running:
+        assert (iou(scene.xyxy[:, None], running(scene.image).xyxy[None]).max(axis=1) > 0.7).all()
+
+
+@pytest.mark.usefixtures("simplifier_in_process")
+@pytest.mark.parametrize(
+    ("size", "fault", "cause"), [(300, None, "multiples of its largest stride"), (256, "zeroed weights", "explains")]
+)
+def test_a_size_that_cannot_be_had_is_refused(size, fault, cause, tmp_path, monkeypatch):
+    resize = frame.resize
+    if fault:
+        monkeypatch.setattr(frame, "resize", lambda *args, **more: FAULTS[fault](resize(*args, **more)))
+    with pytest.raises(ModelError, match=f"takes only 320x320 and cannot be resized: .*{cause}"):
+        edgekit.convert(sample.MODEL, tmp_path / "b", "fp32", size=size, build=False)
