@@ -35,7 +35,7 @@ def analyse(source: SourceModel, samples: Samples, options: ConvertOptions, prog
     progress(_STAGE, 0, 1)
     decode, given = options.decode, options.settings
     read, notes = read_metadata(source)
-    size, size_origin = input_size(source, given.size, read.size)
+    size, size_origin = input_size(source, given.size, read.size, resized_later=True)
     if size_origin == "assumed":
         notes.append(
             f"The model takes any size and names none, so {size[0]}x{size[1]} is assumed; {option('size')} sets it."

@@ -18,16 +18,16 @@ from tests.compiler.heads.test_source_settings import nms_of_best_classes
 FRAMES = generated_samples(count=4)[1:]
 
 
-def firing(toy):
+def firing(toy, gain):
     """Its scores pass the threshold in some cells."""
     for *_, scores in toy.branches:
-        scores.weight.data *= 12
+        scores.weight.data *= gain
         scores.bias.data += 2 * (len(scores.bias) > 3)  # where an objectness lowers them
     return toy
 
 
-def file_of(toy, folder, change=None, **export):
-    model = toys.exported(firing(toy), **export)
+def file_of(toy, folder, change=None, gain=16, **export):
+    model = toys.exported(firing(toy, gain), **export)
     onnx.save(change(model) if change else model, folder / "model.onnx")
     analyser, options = ANALYSERS["detect"], ConvertOptions(**toys.UNIT_RGB)
     source = read_source(folder / "model.onnx")
@@ -45,9 +45,9 @@ STYLES = {
     "objectness": lambda: toys.anchored(3, endings.with_objectness),
     "y first, apart": lambda: toys.distances(3, endings.y_first),
     "the best class": lambda: toys.distances(3, endings.best_class),
-    "a top-k": lambda: toys.distances(3, endings.top_k_of_pairs),
+    "a top-k": lambda: toys.distances(3, endings.top_k_of_pairs, bins=1),
     "NMS": lambda: toys.distances(3, endings.nms(), bins=1),
-    "agnostic NMS with a threshold": lambda: toys.distances(3, nms_of_best_classes(0.5, 0), bins=1),
+    "agnostic NMS with a threshold": lambda: toys.distances(3, nms_of_best_classes(0.4, 0), bins=1),
 }
 
 
@@ -82,7 +82,7 @@ def test_a_head_that_decodes_otherwise_is_refused(file, fault):
 
 @pytest.mark.parametrize("lost", [{"conf": None}, {"conf": 0.7}, {"class_agnostic": False}, {"iou": 0.9}], ids=str)
 def test_a_setting_of_the_cut_away_part_that_is_lost_is_refused(lost, tmp_path):
-    toy = toys.distances(3, nms_of_best_classes(0.5, 0), bins=1)
+    toy = toys.distances(3, nms_of_best_classes(0.4, 0), bins=1)
     file = file_of(toy, tmp_path)
     assert recorded(file).own_rows
     with pytest.raises(VerificationError, match="detections differ"):
@@ -96,7 +96,7 @@ def test_a_forgotten_objectness_is_refused(tmp_path):
 
 
 def test_raw_maps_are_not_taken_for_rows(tmp_path):
-    recording = recorded(file_of(toys.distances(3, endings.raw_maps), tmp_path))
+    recording = recorded(file_of(toys.distances(3, endings.raw_maps), tmp_path, gain=10))
     assert (recording.own_rows, any(map(len, recording.by_head))) == (None, True)
 
 
