@@ -78,7 +78,7 @@ def test_convert_stops_if_it_prunes_the_wrong_classes(tmp_path, monkeypatch):
 
 
 def test_convert_keeps_the_batch_of_a_graph_that_mixes_its_images(tmp_path, caplog):
-    mixing = altered_sample(tmp_path / "m.onnx", "most = ReduceMax(before, first)\n after = Max(before, most)", first=[0])
+    mixing = altered_sample(tmp_path / "m.onnx", "share = Softmax<axis=0>(before)\n after = Mul(before, share)")
     assert edgekit.convert(mixing, tmp_path / "b", "fp32", batch=2, build=False).manifest.spec.batch == 1
     assert "The batch stays 1: its outputs are off" in caplog.text
 

@@ -63,6 +63,7 @@ class Matcher:
     tolerance: Tolerance
     conf: float
     most: int = MOST_COMPARED  # only a frame's best detections are compared, since either side may have a limit
+    by_chance: bool = False  # the tolerance's share is an average, which a few frames may miss by chance
 
     def compare(self, reference: Sequence[Detections], candidate: Sequence[Detections]) -> Agreement:
         """Count, frame by frame, the detections without a match on the other side."""
@@ -74,5 +75,5 @@ class Matcher:
             seen += one.seen
             missed += round(one.seen * (1 - (one.agreement or 0)))
         share = 1 - tolerance.min_agreement
-        by_chance = _STANDARD_ERRORS * math.sqrt(seen * share * (1 - share))
-        return Agreement(seen, missed, max(tolerance.spare_misses, int(seen * share + by_chance)))
+        spare = self.by_chance * _STANDARD_ERRORS * math.sqrt(seen * share * (1 - share))
+        return Agreement(seen, missed, max(tolerance.spare_misses, int(seen * share + spare)))

@@ -109,7 +109,7 @@ def _compare_detections(
     for expected, matcher in references:
         expected, actual = expected[first:], found
         if max_drop is not None:
-            matcher = replace(matcher, tolerance=in_aggregate(max_drop), conf=source.spec.conf)
+            matcher = replace(matcher, tolerance=in_aggregate(max_drop), conf=source.spec.conf, by_chance=True)
             expected = [Detections(one.xyxy, one.confidence, one.class_id) for one in expected]
         if kept is not None:
             expected = [_of_classes(one, kept) for one in expected]

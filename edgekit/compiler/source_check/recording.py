@@ -89,7 +89,8 @@ def _record(runner: SourceRunner, file: SourceFile, samples: Samples, options: C
     task = task_for(spec, options.decode)
     comparator, call = task.comparator, CallOptions(spec.conf)
     runs: list[_Run] = []
-    observations, by_head = [], []
+    observations: list[Observation[Any]] = []
+    by_head = []
     for sample in samples:
         outputs, cut = runner.run(sample)
         if runner.in_half and not all(np.isfinite(tensor).all() for tensor in cut.values()):
@@ -150,7 +151,7 @@ def _readings(
     ):
         call = CallOptions(spec.conf, multi_label=multi_label)
         by_head = [task.postprocess(run.cut, call, run.frame_size) for run in runs]
-        call = call.for_head(spec.head)._replace(**{"iou": None} if has_nms else {})
+        call = call._replace(suppress=not has_nms).for_head(spec.head)
         lengths = {len(table) for table in tables}
         matcher = Matcher(tolerance, conf, max(1, min(most, *lengths)) if len(lengths) == 1 else most)
         for index, best in probes:
@@ -174,7 +175,7 @@ def _detections(found: Candidates, spec: ModelSpec, call: CallOptions, run: _Run
     """Run NMS on a file's rows as its user would, and take them to the frame. A tie goes to the box of `by_head`."""
     left, top, width, height = spec.recipes[0].place(*run.frame_size)
     whole = np.array(run.frame_size * 2, np.float32)
-    xyxy = ((found.xyxy - np.float32((left, top) * 2)) * whole / np.float32((width, height) * 2)).clip(0, whole)
+    xyxy = ((found.xyxy - (left, top) * 2) * whole / ((width, height) * 2)).clip(0, whole).astype(np.float32)
     is_ours = (iou(xyxy[:, None], by_head.xyxy[None]) > SAME.min_iou).any(axis=1)
     ranked = found._replace(confidence=found.confidence + np.float32(_TIED_SCORES) * is_ours)
     kept = suppress(ranked, call.iou, call.max_det, None, call.class_agnostic)

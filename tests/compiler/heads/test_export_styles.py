@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
+import edgekit
 from edgekit import sample
 from edgekit.errors import ModelError
 from tests.compiler.heads import toys
@@ -140,8 +141,9 @@ def test_a_free_size_is_given_read_or_assumed(toy, tmp_path):
 
 
 def test_a_size_that_contradicts_the_graph_is_refused_quoting_both(toy, tmp_path):
+    onnx.save(exported(toy), tmp_path / "fixed.onnx")
     with pytest.raises(ModelError, match=r"given as 416x416, but .* takes only 192x128"):
-        recognised(exported(toy), tmp_path, size=(416, 416))
+        edgekit.convert(tmp_path / "fixed.onnx", tmp_path / "bundle", task="segment", size=(416, 416))
     stale = exported(toy, imgsz="[416, 416]")
     with pytest.raises(ModelError, match=r"metadata says 416x416, but .* takes only 192x128"):
         recognised(stale, tmp_path)

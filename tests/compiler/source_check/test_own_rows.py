@@ -96,7 +96,8 @@ def test_a_forgotten_objectness_is_refused(tmp_path):
 
 
 def test_raw_maps_are_not_taken_for_rows(tmp_path):
-    recording = recorded(file_of(toys.distances(3, endings.raw_maps), tmp_path, gain=10))
+    file = file_of(toys.distances(3, endings.raw_maps), tmp_path, gain=1)
+    recording = recorded(file, conf=0.01)
     assert (recording.own_rows, any(map(len, recording.by_head))) == (None, True)
 
 
