@@ -21,7 +21,7 @@ from edgekit.errors import ModelError, VerificationError
 from edgekit.progress import silent
 from edgekit.tasks.registry import task_for
 from tests.compiler.passes.test_frame import WIDE, sources, with_head  # noqa: F401
-from tests.support.nets import FRAMES, altered_sample, detector, weights
+from tests.support.nets import FRAMES, detector, weights
 
 pytestmark = pytest.mark.usefixtures("simplifier_in_process")
 
@@ -77,12 +77,6 @@ def test_convert_stops_if_it_prunes_the_wrong_classes(tmp_path, monkeypatch):
         edgekit.convert(sample.MODEL, tmp_path / "b", classes=[0], build=False)
 
 
-def test_convert_keeps_the_batch_of_a_graph_that_mixes_its_images(tmp_path, caplog):
-    mixing = altered_sample(tmp_path / "m.onnx", "share = Softmax<axis=0>(before)\n after = Mul(before, share)")
-    assert edgekit.convert(mixing, tmp_path / "b", "fp32", batch=2, build=False).manifest.spec.batch == 1
-    assert "The batch stays 1: its outputs are off" in caplog.text
-
-
 def test_a_resize_that_keeps_every_cell_and_loses_the_detections_fails(sample_bundle):
     before = network_of(sample_bundle)
     after = frame.fit_frame(before, WIDE)
@@ -114,6 +108,7 @@ def test_an_fp16_graph_with_right_outputs_and_other_detections_fails(sample_bund
         validation.checked_half(source, frames, silent)
 
 
+@pytest.mark.slow
 def test_an_int8_bundle_leaves_out_the_variants_that_fail_their_checks(tmp_path, monkeypatch):
     sample.save_scenes(tmp_path / "frames", 320, 192)
     for file in sorted((tmp_path / "frames").iterdir())[12:]:

@@ -258,7 +258,7 @@ def _resized_head(head: Head, old: Recipe, new: Recipe) -> Head:
 def _moved(span: Span, head: Head, grids: Mapping[Level, Level]) -> Span:
     """Return a span at the new size. Where levels share an output, it starts after the cells of those before it."""
     earlier = {
-        other.cell: resized.cells
+        other.cell: resized.cells if other.cells(level.cells).stop <= span.cell else 1
         for level, resized in grids.items()
         for other, _ in head.spans(level)
         if other.output == span.output and other.cell < span.cell

@@ -1,7 +1,7 @@
 """Recording what the uncut source gives on a few samples, so that it is freed long before the bundle is made."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.bundle import ModelSpec
 from edgekit.compare.comparator import Observation
-from edgekit.compiler.calibration.lazy import joined
+from edgekit.compiler.calibration.lazy import joined, selected
 from edgekit.compiler.heads.decode_trace import DATA_MOVEMENT
 from edgekit.compiler.memory import reclaim
 from edgekit.compiler.network import Samples
@@ -30,7 +30,7 @@ from edgekit.tasks.task import CallOptions, FrameSize
 
 STAGE = "Running the source"
 
-_MOST_FRAMES, _FEWEST_FRAMES, _ENOUGH_OBJECTS = 10, 3, 15
+_MOST_FRAMES, _MOST_KEPT, _FEWEST_FRAMES, _ENOUGH_OBJECTS = 32, 10, 3, 15
 _PROBES = 3  # the detections from which layouts are proposed
 _MOST_SELECTED = 20  # compared in one frame, where the file's own top-k or NMS may leave out weaker ones
 _SELECTING = {"NonMaxSuppression", "TopK"}
@@ -71,43 +71,46 @@ def record(file: SourceFile, final: ModelSpec, samples: Samples, options: Conver
     Raises VerificationError if the source decodes its own boxes, and edgekit's head gives others.
     """
     options.progress(STAGE, 0, 1)
-    for_source, for_bundle = frame.comparable(
-        file.spec, final, joined(generated_for(file.spec)[:1], samples[:_MOST_FRAMES])
-    )
+    sides = frame.comparable(file.spec, final, joined(generated_for(file.spec)[:1], samples[:_MOST_FRAMES]))
     try:
-        recording = _record(SourceRunner(file, imported=False), file, for_source, options)
+        recording = _record(SourceRunner(file, imported=False), file, *sides, options)
     except InferenceError:  # such as a TensorRT plugin, an old form that the importer repairs, or an overflow in FP16
         recording = None
     reclaim()
-    recording = recording or _record(SourceRunner(file, imported=True), file, for_source, options)
+    recording = recording or _record(SourceRunner(file, imported=True), file, *sides, options)
     options.progress(STAGE, 1, 1)
-    return replace(recording, samples=for_bundle[: len(recording.samples)])
+    return recording
 
 
-def _record(runner: SourceRunner, file: SourceFile, samples: Samples, options: ConvertOptions) -> Recording:
+def _record(
+    runner: SourceRunner, file: SourceFile, for_source: Samples, for_bundle: Samples, options: ConvertOptions
+) -> Recording:
+    """Keep the first few samples, and for a detector as many more with objects as it takes to have enough."""
     spec = file.spec
     task = task_for(spec, options.decode)
     comparator, call = task.comparator, CallOptions(spec.conf)
-    runs: list[_Run] = []
     observations: list[Observation[Any]] = []
-    by_head = []
-    for sample in samples:
+    kept, runs, by_head = [], [], []
+    for index, sample in enumerate(for_source):
         outputs, cut = runner.run(sample)
         if runner.in_half and not all(np.isfinite(tensor).all() for tensor in cut.values()):
             raise InferenceError("The file overflows in FP16.")
         if not (comparator.finds_objects and observations):
             observations.append(comparator.observe(cut, sample))
         if comparator.finds_objects:
-            runs.append(_Run(outputs, cut, _size_of(spec, sample)))
-            by_head.append(task.postprocess(cut, call, runs[-1].frame_size))
+            run = _Run(outputs, cut, _size_of(spec, sample))
+            if not len(found := task.postprocess(cut, call, run.frame_size)) and index > _FEWEST_FRAMES:
+                continue
+            runs.append(run)
+            by_head.append(found)
+        kept.append(index)
         enough = not comparator.finds_objects or sum(map(len, by_head[1:])) >= _ENOUGH_OBJECTS
-        if enough and max(len(runs), len(observations)) > _FEWEST_FRAMES:
+        if (enough and index >= _FEWEST_FRAMES) or len(kept) > _MOST_KEPT:
             break
-    used = samples[: max(len(runs), len(observations))]
     own_rows = _own_rows(runner, file, runs, options) if spec.head else None
     if own_rows and own_rows.multi_label:
         by_head = [task.postprocess(run.cut, call._replace(multi_label=True), run.frame_size) for run in runs]
-    return Recording(spec, used, runner.imported, runner.in_half, observations, by_head, own_rows)
+    return Recording(spec, selected(for_bundle, kept), runner.imported, runner.in_half, observations, by_head, own_rows)
 
 
 def _own_rows(runner: SourceRunner, file: SourceFile, runs: Sequence[_Run], options: ConvertOptions) -> OwnRows | None:

@@ -81,7 +81,8 @@ def find_layouts(
         to_corners = np.linalg.inv(coding[:, order]).astype(np.float32) * unit
         for box in np.unique([xyxy, xyxy.clip(0, whole)], axis=0):
             wanted, slack = (box / unit) @ coding[:, order], _PIXEL_SLACK / unit.min()
-            rows, columns = (np.abs(table[:, :-3] - wanted[0]) < slack).nonzero()
+            largest = int(wanted.argmax())  # a value near zero would also match most scores
+            rows, columns = (np.abs(table[:, largest:][:, : table.shape[1] - 3] - wanted[largest]) < slack).nonzero()
             errors = np.abs(table[rows[:, None], columns[:, None] + np.arange(4)] - wanted).max(axis=1, initial=0)
             for at in np.argsort(errors, kind="stable")[: min(_MOST_ROWS, (errors < slack).sum())]:
                 layout = Layout(int(columns[at]), to_corners, slice(0))
