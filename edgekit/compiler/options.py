@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from edgekit.defaults import CONF_THRESHOLD, DEFAULT_MAX_DROP
+from edgekit.defaults import DEFAULT_MAX_DROP
 from edgekit.errors import InputError, option
 from edgekit.media.cameras import refuse_camera
 from edgekit.progress import Progress, silent
@@ -60,7 +60,9 @@ class ConvertOptions:
     batch: int = _option(1, "N", "The most frames in one run.", int)
     classes: Sequence[str | int] | str | None = _option(None, "A,B", "Keep only these classes, by name or id.")
     max_drop: float = _option(DEFAULT_MAX_DROP, "POINTS", "What INT8 may lose: mAP50-95, for a detector.", float)
-    conf: float = _option(CONF_THRESHOLD, "X", "The deployed score threshold, at which INT8 is checked.", float)
+    conf: float | None = _option(
+        None, "X", "The deployed score threshold, at which INT8 is checked. Default: the bundle's own.", float
+    )
     coco: StrPath | None = _option(None, "FILE", "COCO labels to measure INT8's loss on.")
     images: StrPath | None = _option(None, "DIR", "The labelled images. Default: the calibration frames.")
     worst_frames: int = _option(0, "N", "Show this many of INT8's worst frames in the report.", int)
@@ -105,7 +107,7 @@ class ConvertOptions:
             self._check_count("dla", 0, 1)
         if not (isinstance(self.max_drop, numbers.Real) and 0 < self.max_drop < math.inf):
             raise self._invalid("max_drop", "Pass a positive number of mAP points, such as 0.5.")
-        if not (isinstance(self.conf, numbers.Real) and 0 < self.conf < 1):
+        if self.conf is not None and not (isinstance(self.conf, numbers.Real) and 0 < self.conf < 1):
             raise self._invalid("conf", "Pass a number between 0 and 1.")
 
     @property

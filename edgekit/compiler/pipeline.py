@@ -3,21 +3,24 @@
     import -> analyse -> optimise -> set precision -> make the self-test -> write -> verify -> build the engine
 
 `prepare` is the first three, which `edgekit inspect` runs too. Each stage checks its result against the one before,
-and `verify` checks the written bundle against the uncut source file.
+and `verify` checks the written bundle against the uncut source file and on the scene.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import cast
 
+from edgekit.backends.executor import Sample
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.bundle.report import CalibrationCounts, Report
 from edgekit.compiler import operators, source_check
 from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.calibration import Calibration
+from edgekit.compiler.heads.scene_check import check_scene
 from edgekit.compiler.importer import read_source
 from edgekit.compiler.int8 import check_quantization
 from edgekit.compiler.memory import reclaim
+from edgekit.compiler.network import Samples
 from edgekit.compiler.options import ConvertOptions, StrPath
 from edgekit.compiler.passes import class_pruning, frame, order
 from edgekit.compiler.passes.rewriting import Rewriter
@@ -25,6 +28,9 @@ from edgekit.compiler.precisions import set_precision
 from edgekit.errors import EngineError, InferenceError, InputError, ModelError, option
 from edgekit.layers.variants import layer_names
 from edgekit.runtime.engine_build import build_if_possible
+from edgekit.runtime.frames import describe_sample
+from edgekit.tasks.detection.detections import Detections
+from edgekit.tasks.task import CallOptions
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,10 @@ def convert(model: StrPath, output: StrPath, options: ConvertOptions) -> Convert
     _check_options(options)
     plugins = options.read_plugins()
     with publishing(output) as draft:
-        manifest, files, recording = _compile(model, plugins, options)
+        manifest, files, recording, samples = _compile(model, plugins, options)
         reclaim()
-        report = _verify(write_bundle(draft, manifest, files), recording, options)
-        del recording
+        report = _verify(write_bundle(draft, manifest, files), recording, samples, options)
+        del recording, samples
         reclaim()  # TensorRT needs the memory next
         bundle = write_bundle(draft, replace(manifest, report=report), files)
         engine_lines = _build_engine(bundle, options) if options.build else []
@@ -104,8 +110,11 @@ def _check_options(options: ConvertOptions) -> None:
 
 def _compile(
     model: StrPath, plugins: Mapping[str, bytes], options: ConvertOptions
-) -> tuple[Manifest, Mapping[str, bytes], source_check.Recording]:
-    """Return a bundle's manifest, its other files, and what its source gives. No network outlives the call."""
+) -> tuple[Manifest, Mapping[str, bytes], source_check.Recording, Samples]:
+    """Return a bundle's manifest, its other files, what its source gives, and the user's samples.
+
+    No network outlives the call.
+    """
     prepared = prepare(model, options)
     rewriter, calibration = prepared.rewriter, prepared.calibration
     network = rewriter.network
@@ -129,15 +138,28 @@ def _compile(
         blockers=[operators.listed(blockers)] if blockers else [],
         notes=notes,
     )
-    return Manifest(network.spec, tuple(builder.graphs), prepared.source_sha256, report), builder.files, recording
+    return (
+        Manifest(network.spec, tuple(builder.graphs), prepared.source_sha256, report),
+        builder.files,
+        recording,
+        calibration or (),
+    )
 
 
-def _verify(bundle: Bundle, recording: source_check.Recording, options: ConvertOptions) -> Report:
-    """Check a written bundle as its user will run it, and return its report with the result."""
-    report = bundle.manifest.report
+def _verify(bundle: Bundle, recording: source_check.Recording, samples: Samples, options: ConvertOptions) -> Report:
+    """Check a written bundle against its source and on the scene, and return its report with the results."""
+    report, spec = bundle.manifest.report, bundle.manifest.spec
+    notes = list(report["notes"])
     with source_check.opened(bundle, options.decode) as pipeline:
         against_source = source_check.check_bundle(pipeline, report["precision"] == "int8", recording, options)
-    return report | Report(source=against_source)
+
+        def detect(sample: Sample) -> Detections:
+            found: Detections = pipeline.run([describe_sample(sample, spec.inputs)], CallOptions(spec.conf))[0]
+            return found
+
+        if pipeline.task.comparator.finds_objects:
+            notes += check_scene(detect, samples, spec, options.progress)
+    return report | Report(source=against_source, notes=notes)
 
 
 def _build_engine(bundle: Bundle, options: ConvertOptions) -> list[str]:

@@ -19,6 +19,7 @@ from edgekit.runtime.cpu_pipeline import CpuPipeline
 from tests.compiler.passes.test_frame import with_head
 from tests.support import task_toys
 from tests.support.cli import run_cli
+from tests.support.nets import altered_sample
 
 pytestmark = pytest.mark.usefixtures("simplifier_in_process")
 
@@ -139,3 +140,13 @@ def test_int8_of_another_task_is_judged_by_its_loss(tmp_path):
         damage_weights(model)
     with pytest.raises(VerificationError, match="it loses"):
         checked(prepared, replace(network, model=graphs.finish(model)), samples, quantized=True, task="tensor")
+
+
+def test_a_file_whose_own_boxes_do_not_follow_the_scene_publishes_nothing(tmp_path):
+    """It moves its features upside down, which its bundle reproduces exactly."""
+    sample.save_scenes(tmp_path / "frames", 320, 320)
+    flip = {"start": [-1], "end": [-1000], "rows": [2], "step": [-1]}
+    source = altered_sample(tmp_path / "m.onnx", "after = Slice(before, start, end, rows, step)", **flip)
+    with pytest.raises(VerificationError, match="converted model's boxes"):
+        edgekit.convert(source, tmp_path / "b", "fp32", tmp_path / "frames", build=False)
+    assert not (tmp_path / "b").exists()

@@ -82,10 +82,9 @@ def test_a_head_that_decodes_otherwise_is_refused(file, fault):
 
 @pytest.mark.parametrize("lost", [{"conf": None}, {"conf": 0.7}, {"class_agnostic": False}, {"iou": 0.9}], ids=str)
 def test_a_setting_of_the_cut_away_part_that_is_lost_is_refused(lost, tmp_path):
-    bins = (
-        16 if "class_agnostic" in lost else 1
-    )  # with more bins, the boxes are so large that those of two classes meet
-    toy = toys.distances(3, nms_of_best_classes(0.4, 0), bins=bins)
+    toy = toys.distances(3, nms_of_best_classes(0.4, 0), bins=1)
+    for _, scores in toy.branches:
+        scores.weight.data = scores.weight.data[2] + 0.02 * scores.weight.data  # neighbours find different classes
     file = file_of(toy, tmp_path)
     assert recorded(file).own_rows
     with pytest.raises(VerificationError, match="detections differ"):
