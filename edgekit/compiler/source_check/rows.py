@@ -25,7 +25,7 @@ _PIXEL_SLACK, _SCORE_SLACK = 1.5, 0.003
 _MOST_ROWS = 4  # with one box: a top-k lists it once for each class
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Where a table's rows hold a box and its scores."""
 
     box: int  # the first of four columns
@@ -74,7 +74,7 @@ def find_tables(runs: Sequence[Tensors], batch: int) -> list[list[Floats]]:
 
 def find_layouts(
     table: Floats, xyxy: Floats, score: float, class_id: int, classes: int, size: tuple[int, int]
-) -> Iterator[Layout]:
+) -> Iterator[RowLayout]:
     """Yield the layouts in which a row of the table holds this detection, whose box is in the input's pixels."""
     whole = np.array(size * 2, np.float32)
     for coding, order, unit in product(_FORMATS, _AXIS_ORDERS, (np.ones(4, np.float32), whole)):
@@ -85,11 +85,11 @@ def find_layouts(
             rows, columns = (np.abs(table[:, largest:][:, : table.shape[1] - 3] - wanted[largest]) < slack).nonzero()
             errors = np.abs(table[rows[:, None], columns[:, None] + np.arange(4)] - wanted).max(axis=1, initial=0)
             for at in np.argsort(errors, kind="stable")[: min(_MOST_ROWS, (errors < slack).sum())]:
-                layout = Layout(int(columns[at]), to_corners, slice(0))
+                layout = RowLayout(int(columns[at]), to_corners, slice(0))
                 yield from _with_scores(layout, table[rows[at]], score, class_id, classes)
 
 
-def _with_scores(layout: Layout, row: Floats, score: float, class_id: int, classes: int) -> Iterator[Layout]:
+def _with_scores(layout: RowLayout, row: Floats, score: float, class_id: int, classes: int) -> Iterator[RowLayout]:
     free = np.delete(np.arange(len(row)), np.s_[layout.box : layout.box + 4])
     factors = [int(column) for column in free if score - _SCORE_SLACK < row[column] <= 1]
     for objectness, column in product((None, *factors), factors):

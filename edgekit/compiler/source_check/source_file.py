@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from edgekit import graphs
 from edgekit.backends.executor import Sample, Tensors
-from edgekit.bundle import ModelInput, ModelSpec, Recipe, TensorOutput
+from edgekit.bundle import ModelInput, ModelSpec, Recipe
 from edgekit.compiler.importer import ImportRules, SourceModel, read_source
 from edgekit.compiler.importer.onnx_file import load_model
 from edgekit.compiler.importer.source_model import fix_inputs
@@ -65,6 +65,10 @@ class SourceRunner:
             model = fix_inputs(model, recipes, file.batch)
             for value in model.graph.inputs:
                 value.type = types[value.name]
+        first = model.graph.inputs[0]
+        self._unbatched = any(
+            one.input == first.name and len(one.shape) == len(first.shape or ()) for one in file.inputs
+        )
         self._outputs = [str(value.name) for value in model.graph.outputs]
         if missing := set(file.tensors) - {value.name for node in model.graph for value in node.outputs}:
             raise InferenceError(f"The graph does not compute {sorted(missing)}.")
@@ -78,7 +82,7 @@ class SourceRunner:
     def run(self, sample: Sample) -> tuple[Tensors, Tensors]:
         """Return the file's own outputs, and its values for the analysed network's outputs, without a batch axis."""
         file, feed = self._file, feed_of(sample, self._file.inputs)
-        if isinstance(file.spec.output, TensorOutput) and file.spec.output.unbatched:
+        if self._unbatched:
             feed = {name: tensor[0, ...] for name, tensor in feed.items()}
         else:
             feed = {name: tensor.repeat(file.batch or 1, axis=0) for name, tensor in feed.items()}

@@ -83,8 +83,11 @@ def test_a_head_that_decodes_otherwise_is_refused(file, fault):
 @pytest.mark.parametrize("lost", [{"conf": None}, {"conf": 0.7}, {"class_agnostic": False}, {"iou": 0.9}], ids=str)
 def test_a_setting_of_the_cut_away_part_that_is_lost_is_refused(lost, tmp_path):
     toy = toys.distances(3, nms_of_best_classes(0.4, 0), bins=1)
-    for _, scores in toy.branches:
-        scores.weight.data = scores.weight.data[2] + 0.02 * scores.weight.data  # neighbours find different classes
+    if "class_agnostic" in lost:  # a cell's three anchors then give one box, each with a class of its own
+        toy = toys.anchored(3, nms_of_best_classes(0.4, 0), [(20, 20) * 3] * 3)
+        for (maps,) in toy.branches:
+            maps.weight.data.view(3, 8, -1)[:, :5] = 0
+            maps.bias.data.view(3, 8)[:, 4] = 4
     file = file_of(toy, tmp_path)
     assert recorded(file).own_rows
     with pytest.raises(VerificationError, match="detections differ"):
