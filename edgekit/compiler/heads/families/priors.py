@@ -15,7 +15,10 @@ from edgekit.compiler.heads.feature_maps import FeatureMap, levels_on, read_grid
 from edgekit.compiler.preprocessing.recipe_settings import Size
 
 _VARIANCES = (0.1, 0.2)
-_RETINAFACE_SIDES = ((16, 32), (64, 128), (256, 512))
+_RETINAFACE_SIDES = {
+    "RetinaFace": ((16, 32), (64, 128), (256, 512)),
+    "the 1 MB RetinaFace": ((10, 20), (32, 64), (128, 256)),
+}
 _ULTRAFACE_SIDES = ((10, 16, 24), (32, 48), (64, 96), (128, 192, 256))
 
 
@@ -26,6 +29,7 @@ class PriorsFamily(HeadFamily):
         """Yield the head with each set of standard priors that it has the right numbers for, and then with none."""
         for (classes, has_background, points), levels in read_grids(trace, grids, (2, 3), _read):
             extras = Extras("keypoints", points, gain=_VARIANCES[0], offset=0.5, unit="anchor") if points else None
+            levels = tuple(replace(level, stride=(_whole_stride(level),) * 2) for level in levels)
             head = Head("SSD", classes, levels, "ssd", iou=0.5, extras=extras, variances=_VARIANCES)
             softmax = has_background and "Sigmoid" not in trace.operators
             usual = replace(head, activation="softmax", background="before") if softmax else head
@@ -40,8 +44,9 @@ class PriorsFamily(HeadFamily):
 
 
 def _with_face_priors(head: Head, spread: Head, size: Size) -> Iterator[HeadCandidate]:
-    if retinaface := with_anchors(replace(head, family="RetinaFace", iou=0.4), _squares(_RETINAFACE_SIDES)):
-        yield guess(retinaface, CAFFE_TOP_LEFT, "RetinaFace")
+    for name, sides in _RETINAFACE_SIDES.items():
+        if retinaface := with_anchors(replace(head, family="RetinaFace", iou=0.4), _squares(sides)):
+            yield guess(retinaface, CAFFE_TOP_LEFT, name)
     # UltraFace is trained with evenly spread priors, clipped to the input. Its successors with landmarks are not.
     variants = [(spread, _squares(_ULTRAFACE_SIDES, size))] * (not head.extras) + [(head, _squares(_ULTRAFACE_SIDES))]
     for variant, priors in variants:
@@ -61,6 +66,11 @@ def _read(grid: Grid, maps: Sequence[FeatureMap]) -> tuple[tuple[int, bool, int]
     extra = points[0].runs(priors) if points else ()
     traits = means.shape[1] - has_background, has_background, points[0].channels // priors if points else 0
     return traits, levels_on(grid, box.runs(priors), scores.runs(priors, int(has_background)), extra=extra)
+
+
+def _whole_stride(level: Level) -> float:
+    """Return the layers' own stride, which is more than the input's size over the grid's where cells overhang."""
+    return 2.0 ** math.ceil(math.log2(max(level.stride)))
 
 
 def _spread_evenly(head: Head, size: Size) -> Head:
