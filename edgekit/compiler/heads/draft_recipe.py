@@ -52,6 +52,8 @@ def sketch_maps(trace: DecodeTrace, grids: list[Grid]) -> Head | None:
 
 
 def _lines(trace: DecodeTrace, head: Head, coding_known: bool) -> Iterator[str]:
+    if coding_known and head.iou:
+        yield from (f"iou = {head.iou:g}", "")
     yield from ("[head]", f"classes = {head.classes}")
     choices = ", ".join(get_args(BoxCoding))
     yield f"coding = {_toml(head.coding)}" if coding_known else f'coding = "?" # one of {choices}'

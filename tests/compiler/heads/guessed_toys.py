@@ -157,3 +157,22 @@ def tiny_darknet(ending):
         return xyxy, t[..., 4:5].sigmoid() * t[..., 5:].sigmoid()
 
     return toy_of([([0] * 4 + [-5, -1, -1]) * 3], decode, ending, strides=(16, 32))
+
+
+def tensorflow_ssd(ending):
+    """Three priors on the finest grid and six on the others, with y first, and a sigmoid beside an unused class 0."""
+    scales = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.0)
+
+    def decode(at, stride, box, scores):
+        shapes = [(scales[at], ratio) for ratio in (1, 2, 0.5, 3, 1 / 3)] + [((scales[at] * scales[at + 1]) ** 0.5, 1)]
+        shapes = shapes if at else [(0.1, 1), (0.2, 2), (0.2, 0.5)]
+        frame, t = torch.tensor([WIDTH, HEIGHT]), runs(box, len(shapes))[..., [1, 0, 3, 2]]
+        priors = pairs([(scale * ratio**0.5, scale / ratio**0.5) for scale, ratio in shapes]) * frame
+        centre = (cells(box) + 0.5) / torch.tensor([int(box.shape[3]), int(box.shape[2])]) * frame
+        xyxy = corners(centre + t[..., :2] / 10 * priors, (t[..., 2:] / 5).exp() * priors)
+        return xyxy, runs(scores, len(shapes))[..., 1:].sigmoid()
+
+    toy = toy_of([[0] * 24, [3, -4, -4] * 6], decode, ending, strides=(4, 8, 16, 32, 64, 128))
+    for branch in toy.branches[0]:
+        branch.weight.data, branch.bias.data = branch.weight.data.chunk(2)[0], branch.bias.data.chunk(2)[0]
+    return toy

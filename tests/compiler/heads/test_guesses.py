@@ -35,6 +35,7 @@ RAW = {
     "SCRFD": lambda: guessed.scrfd(raw),
     "YuNet": lambda: guessed.yunet(raw),
     "RetinaFace": lambda: guessed.retinaface(raw),
+    "SSD": lambda: guessed.tensorflow_ssd(raw),
     "BlazeFace": lambda: guessed.blazeface(raw),
     "CenterNet": lambda: guessed.centernet(raw),
     "CenterNet with its peaks": lambda: guessed.centernet(with_peaks),
@@ -47,12 +48,12 @@ RAW = {
 }
 
 
-def assert_reads_like(network, toy, order=slice(None)):
-    """Boxes, scores and keypoints. `order` rearranges the toy's rows into the head's."""
+def assert_reads_like(network, toy):
+    """Boxes, scores and keypoints."""
     images, head = [generated_frame(7, 300, 200)], network.spec.head
     with torch.no_grad():
         [pixels] = feed_of(images, network.spec.recipes).values()
-        boxes, scores, *points = (part[0].numpy()[order] for part in toy.decode(toy.maps(torch.from_numpy(pixels))))
+        boxes, scores, *points = (part[0].numpy() for part in toy.decode(toy.maps(torch.from_numpy(pixels))))
     our_boxes, our_scores = toys.decoded(network, images)
     np.testing.assert_allclose(our_boxes, boxes, atol=0.02, rtol=1e-3)
     np.testing.assert_allclose(our_scores, scores, atol=1e-4)

@@ -24,6 +24,7 @@ coding = 'ltrb'
 bins = 1
 [[head.levels]]
 stride = 8
+anchors = 2
 box = {output = 'x', channel = 2}
 scores = {output = 'x'}""".splitlines()
 WHOLE = "\n".join(LINES).encode()
