@@ -8,7 +8,6 @@ import pytest
 from onnx import numpy_helper
 
 from edgekit.backends.onnx_runtime import Session
-from edgekit.compiler.preprocessing.recipe_settings import read_recipe
 from edgekit.errors import ModelError
 from edgekit.media.images import read_image
 from edgekit.runtime.preprocess import feed_of
@@ -99,11 +98,9 @@ def test_described_landmarks_are_the_demos(model, data, references, frames):
 @pytest.mark.parametrize(
     "model", ["ultraface-slim-raw", "yunet-n-320", pytest.param("scrfd-500m-kps", marks=pytest.mark.slow)]
 )
-def test_frames_confirm_a_guessed_head(model, data, references, frames, tmp_path):
+def test_frames_alone_confirm_a_guessed_head(model, data, references, frames, tmp_path):
     path = data / f"strangers/{model}.onnx"
-    known = read_recipe(RECIPES / f"{model}.toml")
-    given = {"color": known.color, "mean": known.mean, "std": known.std}
-    network = recognised(anonymous(path), tmp_path, list(frames.values()), **given).network
+    network = recognised(anonymous(path), tmp_path, list(frames.values())).network
     assert network.spec.origins["boxes"] == "measured"
     assert_finds(network, references[model], frames, 0.7)
     if model in FORMULAS:
