@@ -67,10 +67,10 @@ def choose_head(
             f" that{weak}. Pass {option('calib')} with frames that show what it detects, or describe the head in"
             f" a {option('recipe')} file.{likeliest.draft}"
         )
-    if origin != "read" and trials[0].evidence.suspect:
+    if origin != "read" and (suspicion := trials[0].evidence.suspicion):
         raise ModelError(
-            f"{inconclusive(trials[0].evidence)} Most of the weak detections in these do not follow their objects, so"
-            f" the boxes may be coded in another way.{first.draft if first else ''}"
+            f"{inconclusive(trials[0].evidence)} Counting the weak ones, {suspicion}, so the head may be coded in"
+            f" another way.{first.draft if first else ''}"
         )
     choice = _choice(first, 0, origin)
     if samples and origin != "read":  # the check of the finished bundle speaks for a head that was read

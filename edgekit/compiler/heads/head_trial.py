@@ -3,6 +3,7 @@
 A reading that the graph does not verify has more ways to be wrong, so it is held to more rules than the scene check's.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,7 +11,15 @@ import numpy as np
 
 from edgekit.backends.executor import Sample, Tensors
 from edgekit.bundle import ModelSpec
-from edgekit.compiler.heads.scene_check import KEYPOINT_LIMIT, SLACK, VISIBLE, Evidence, Rule, keypoint_errors
+from edgekit.compiler.heads.scene_check import (
+    KEYPOINT_LIMIT,
+    SLACK,
+    VISIBLE,
+    Evidence,
+    Rule,
+    keypoint_errors,
+    shift_errors,
+)
 from edgekit.compiler.heads.scene_views import (
     CONFIDENT,
     LEAST_IOU,
@@ -25,7 +34,7 @@ from edgekit.compiler.heads.scene_views import (
 )
 from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
 from edgekit.errors import InferenceError
-from edgekit.tasks.detection.decode import Floats, decode
+from edgekit.tasks.detection.decode import Floats, decode_with_cells
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.nms import iou
 from edgekit.tasks.detection.postprocess import postprocess
@@ -50,6 +59,8 @@ _TOO_LARGE, _TOO_SMALL = (
 )
 
 _OPTIONS = CallOptions(conf=CONFIDENT / 2, max_det=30)
+_UNSUPPRESSED = CallOptions(CONFIDENT, max_det=200, suppress=False)
+_LEVEL_LIMIT = 0.25  # of the shift. A level has few objects, so only a gross error counts
 _NOTHING = Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
 _SAME_OBJECT_IOU = 0.3
 _NEIGHBOURS = 4  # the next best cells for an object
@@ -65,49 +76,29 @@ class HeadTrial:
     def __init__(self, spec: ModelSpec, function: DecodeFunction | None) -> None:
         self.evidence = Evidence()
         self._spec, self._function = spec, function
-        self._box_errors: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
-        self._keypoint_errors: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
+        self._box_errors: defaultdict[str, list[float]] = defaultdict(list)
+        self._keypoint_errors: defaultdict[str, list[float]] = defaultdict(list)
         self._has_anchors = bool(spec.head and len({level.anchor for level in spec.head.levels}) > 1)
         self._best_boxes: dict[int, Floats] = {}  # by turn
 
-    def detect(self, outputs: Tensors, size: FrameSize | None) -> Detections:
+    def detect(self, outputs: Tensors, size: FrameSize | None, options: CallOptions = _OPTIONS) -> Detections:
         """Return the best detections, clipped to a picture of this size if one is given. An overflow gives none."""
         try:
-            return postprocess(outputs, self._spec, _OPTIONS, size, self._function)
+            return postprocess(outputs, self._spec, options, size, self._function)
         except InferenceError:
             return _NOTHING
 
-    def add_frame(self, turn: int, plain: Detections, views: Views, outputs: Sequence[Tensors]) -> None:
-        """Add a frame's detections, given the network's outputs for each of its views."""
-        matches = self.evidence.add_frame(plain, views, (self.detect(one, views.shifted.size) for one in outputs))
+    def add_frame(
+        self, turn: int, plain: Detections, outputs: Tensors, views: Views, in_views: Sequence[Tensors]
+    ) -> None:
+        """Add a frame's detections, given the network's outputs for it and for each of its views."""
+        matches = self.evidence.add_frame(plain, views, (self.detect(one, views.shifted.size) for one in in_views))
         self._add_offsets(matches[-1])
         self._add_keypoints(plain, matches[-1])
         self._best_boxes[turn] = plain.xyxy[0]
-        for view, pairs in enumerate(matches):
-            self._add_box_errors(view, pairs.expected.xyxy, pairs.found.xyxy)
-            errors = keypoint_errors(pairs, any_order=pairs is matches[-1])
-            self._keypoint_errors[view, "place"] += _logarithms(errors[np.isfinite(errors)], _SHARES)
-
-    def add_cells(self, outputs: Tensors) -> None:
-        """Add how well the cells that see one object agree, in a head that leaves it to NMS to choose among them."""
-        if (head := self._spec.head) is None or head.iou is None:
-            return
-        found = decode(outputs, head, CallOptions(conf=CONFIDENT))
-        order = np.argsort(-found.confidence, kind="stable")
-        xyxy, confidence, class_id = found.xyxy[order], found.confidence[order], found.class_id[order]
-        self.evidence.add(_BACKGROUND, len(xyxy) / head.cells, confidence[0])
-        free = np.ones(len(xyxy), bool)
-        for _ in range(OBJECTS_A_FRAME):
-            if not free.any():
-                break
-            free[best := free.argmax()] = False
-            ious = iou(xyxy[best], xyxy)
-            others = np.flatnonzero(free & (ious > _SAME_OBJECT_IOU) & (class_id == class_id[best]))
-            free[others] = False
-            if len(others):
-                self._add_box_errors(-1, xyxy[[best]], xyxy[others[:_NEIGHBOURS]])
-                if self._has_anchors:
-                    self.evidence.add(ANCHORS, 1 - ious[others].mean(), confidence[best])
+        for view, pairs in zip(Views._fields, matches, strict=True):
+            self._add_errors(view, pairs, any_order=pairs is matches[-1])
+        self._add_cells(outputs, matches[0], views.shifted.offset)
 
     def add_cut(self, outputs: Tensors, view: View, in_view: Tensors) -> None:
         """Add by what factor boxes are too large, given a view that shifts part of an object out of the picture.
@@ -143,6 +134,36 @@ class HeadTrial:
         ]
         return bool(ious and np.median(ious) < _SAME_BOX_IOU and not self.beats(other))
 
+    def _add_cells(self, outputs: Tensors, shifted: Matches, shift: Pair) -> None:
+        """Add what the cells show before NMS: how many fire, whether each level follows a shift, and if they agree."""
+        if (head := self._spec.head) is None or head.iou is None:
+            return
+        found, cells = decode_with_cells(outputs, head, CallOptions(CONFIDENT).for_head(head))
+        self.evidence.add(_BACKGROUND, len(np.unique(cells)) / head.cells, found.confidence.max())
+        if len(head.levels) > 1:  # one wrong level would hide behind the others' objects
+            errors = shift_errors(shifted, shift).max(axis=1)
+            for error, confidence in zip(errors, shifted.expected.confidence, strict=True):
+                cell = cells[np.abs(found.confidence - confidence).argmin()]
+                stride = head.levels[bisect_right(head.cells_before, cell) - 1].stride[0]
+                fault = f"boxes at stride {stride:g} do not follow their objects when a frame is shifted"
+                self.evidence.add(Rule(fault, _LEVEL_LIMIT, clear_only=False), error, confidence)
+        self._add_agreement(self.detect(outputs, None, _UNSUPPRESSED))
+
+    def _add_agreement(self, found: Detections) -> None:
+        """Add how well the cells that see one object agree on it."""
+        free = np.ones(len(found), bool)
+        for _ in range(OBJECTS_A_FRAME):
+            if not free.any():
+                break
+            free[best := free.argmax()] = False
+            ious = iou(found.xyxy[best], found.xyxy)
+            others = np.flatnonzero(free & (ious > _SAME_OBJECT_IOU) & (found.class_id == found.class_id[best]))
+            free[others] = False
+            if len(near := others[:_NEIGHBOURS]):
+                self._add_errors("cells", Matches(found[np.full(len(near), best)], found[near]))
+                if self._has_anchors:
+                    self.evidence.add(ANCHORS, 1 - ious[others].mean(), found.confidence[best])
+
     def _add_offsets(self, mirrored: Matches) -> None:
         """Add how far to one side boxes lie. Half a cell leaves much overlap, but is always to the same side."""
         expected, found = mirrored
@@ -158,11 +179,14 @@ class HeadTrial:
             )
             self.evidence.add(_KEYPOINTS_INSIDE, outside.mean(), plain.confidence[0])
 
-    def _add_box_errors(self, view: int, expected: Floats, found: Floats) -> None:
+    def _add_errors(self, source: str, matches: Matches, any_order: bool = False) -> None:
         """Keep centres and sizes apart, since IoU would favour a reading that makes every box larger."""
-        gaps = np.linalg.norm(centres(found) - centres(expected), axis=1)
-        self._box_errors[view, "centre"] += _logarithms(gaps, _PIXELS)
-        self._box_errors[view, "size"] += _logarithms(np.abs(np.log(sizes(found) / sizes(expected))).mean(1), _SHARES)
+        expected, found = matches.expected.xyxy, matches.found.xyxy
+        gaps, ratios = np.linalg.norm(centres(found) - centres(expected), axis=1), sizes(found) / sizes(expected)
+        self._box_errors[f"{source} centre"] += _logarithms(gaps, _PIXELS)
+        self._box_errors[f"{source} size"] += _logarithms(np.abs(np.log(ratios)).mean(axis=1), _SHARES)
+        points = keypoint_errors(matches, any_order)
+        self._keypoint_errors[source] += _logarithms(points[np.isfinite(points)], _SHARES)
 
 
 def run_trials(
@@ -176,8 +200,7 @@ def run_trials(
     views = Views.of(size, turn)
     in_views = [runner.run(view.of(sample, spec), spec) for view in views]
     for trial, plain in seeing:
-        trial.add_frame(turn, plain, views, in_views)
-        trial.add_cells(outputs)
+        trial.add_frame(turn, plain, outputs, views, in_views)
     _, plain = min(seeing, key=lambda pair: pair[0].evidence.broken_share)
     cut = _cutting(plain.xyxy[0], size, turn % 2)
     in_cut = runner.run(cut.of(sample, spec), spec)
@@ -198,7 +221,7 @@ def _logarithms(errors: Floats, limits: Pair) -> list[float]:
     return list(np.log(np.fmin(errors, limits[1]) + limits[0]))
 
 
-def _lead(ours: dict[tuple[int, str], list[float]], theirs: dict[tuple[int, str], list[float]]) -> float:
+def _lead(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> float:
     """Return how much smaller our errors are, as the logarithm of a ratio of geometric means."""
     leads = [np.mean(theirs[kind]) - np.mean(errors) for kind, errors in ours.items() if errors and theirs.get(kind)]
     return float(np.mean(leads or 0))

@@ -17,6 +17,7 @@ from edgekit.bundle import ModelSpec
 from edgekit.compiler.heads.scene_views import (
     CONFIDENT,
     Matches,
+    Pair,
     Views,
     centres,
     in_picture,
@@ -77,10 +78,9 @@ class Evidence:
     def add_frame(self, plain: Detections, views: Views, seen: Iterable[Detections]) -> list[Matches]:
         """Add the errors of a frame's objects in each of its views, and return the matches that they come from."""
         matches = [match(plain, view, found) for view, found in zip(views, seen, strict=True)]
-        (expected, found), scaled, mirrored = matches
-        shares = np.abs((centres(found.xyxy) - centres(expected.xyxy)) / views.shifted.offset)
-        for rule, errors in zip((_SHIFT_X, _SHIFT_Y), shares.T, strict=True):
-            self.add(rule, errors, expected.confidence)
+        shifted, scaled, mirrored = matches
+        for rule, errors in zip((_SHIFT_X, _SHIFT_Y), shift_errors(shifted, views.shifted.offset).T, strict=True):
+            self.add(rule, errors, shifted.expected.confidence)
         for rule, (expected, found) in ((_SCALE, scaled), (_MIRROR, mirrored)):
             self.add(
                 rule,
@@ -120,27 +120,30 @@ class Evidence:
     @property
     def fault(self) -> str:
         """The first rule that is clearly broken, with its counts. Empty if there is none."""
-        for rule in self._errors:
-            broken, count = self.counts(rule, _CLEAR * rule.clear_only)
-            if _is_majority(broken, count):
-                return f"{rule.fault} ({broken} of {count} objects)"
-        return ""
+        return self._first_broken(_CLEAR)
 
     @property
-    def suspect(self) -> bool:
-        """Whether some rule is clearly broken once weak detections count too."""
-        return any(_is_majority(*self.counts(rule)) for rule in self._errors)
+    def suspicion(self) -> str:
+        """The same, where weak detections count too."""
+        return self._first_broken(0)
 
     @property
     def doubtful(self) -> bool:
-        """Whether most objects break some rule, even if they are too few or too weak to be sure."""
-        return any(2 * broken > count for broken, count in map(self.counts, self._errors))
+        """Whether most objects break some rule, even if they are weak. One alone raises no doubt."""
+        return any(2 * broken > max(count, 2) for broken, count in map(self.counts, self._errors))
 
     @property
     def passed(self) -> bool:
         """Whether the boxes clearly follow their objects, and no rule is in doubt."""
         follow = all(_is_majority(count - broken, count) for broken, count in map(self.counts, (_SHIFT_X, _SHIFT_Y)))
         return follow and self.objects >= _FEWEST_OBJECTS and not self.doubtful and not self.fault
+
+    def _first_broken(self, clear: float) -> str:
+        for rule in self._errors:
+            broken, count = self.counts(rule, clear * rule.clear_only)
+            if _is_majority(broken, count):
+                return f"{rule.fault} ({broken} of {count} objects)"
+        return ""
 
 
 def check_scene(
@@ -183,9 +186,14 @@ def check_scene(
 def inconclusive(evidence: Evidence) -> str:
     """Say that the frames cannot tell whether the boxes are right."""
     return (
-        f"The check that boxes follow their objects is inconclusive: the {option('calib')} frames have too few clear"
-        f" objects ({evidence.objects} could be compared). Give frames that show the objects."
+        f"The check that boxes follow their objects is inconclusive on the {evidence.objects} detections in the"
+        f" {option('calib')} frames that could be compared. Give frames that show the objects."
     )
+
+
+def shift_errors(matches: Matches, shift: Pair) -> Floats:
+    """Return how far each centre is from where it belongs, in x and in y, as shares of the shift."""
+    return np.abs((centres(matches.found.xyxy) - centres(matches.expected.xyxy)) / np.array(shift, np.float32))
 
 
 def keypoint_errors(matches: Matches, any_order: bool) -> Floats:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from edgekit import sample
+from edgekit.compiler.heads import head_trial
 from edgekit.compiler.heads.family import HeadCandidate
 from edgekit.compiler.heads.head_choice import choose_head
 from edgekit.compiler.heads.scene_check import check_scene
@@ -44,6 +45,14 @@ def strided(head, x, y):
 
 def chosen(network, candidates, frames=SCENES):
     return choose_head(candidates, CandidateRunner(network), network.spec, frames, silent)
+
+
+def breaks(network, heads, frames, rule):
+    """Tell for each head whether most objects break one rule, which another rule may be the first to report."""
+    trials = [head_trial.HeadTrial(network.spec.with_head(head, ("",) * head.classes), None) for head in heads]
+    for turn, frame in enumerate(frames[:8]):
+        head_trial.run_trials(trials, CandidateRunner(network), network.spec, frame, turn)
+    return [2 * broken > count for broken, count in (trial.evidence.counts(rule) for trial in trials)]
 
 
 def resized(xyxy, factor):
@@ -88,7 +97,16 @@ def test_weak_evidence_refuses_a_guess_and_leaves_a_note_on_a_standard(network, 
         chosen(network, [replace(standard, guessed=True, draft="\nthe draft")], frames)
 
 
-def with_function(network, change, activate=np.asarray):
+def test_guesses_that_fit_equally_and_give_different_boxes_are_refused(network):
+    def of_class(channel):
+        one = with_levels(network.spec.head, lambda at: replace(at, scores=replace(at.scores, channel=channel)))
+        return HeadCandidate(replace(one, classes=2), "assumed", guessed=True)
+
+    with pytest.raises(ModelError, match="fit them equally well"):
+        chosen(network, [of_class(0), of_class(3)])
+
+
+def with_function(network, change, confidence=1.0):
     head = network.spec.head
 
     def decode(outputs):
@@ -96,7 +114,7 @@ def with_function(network, change, activate=np.asarray):
             np.concatenate([read(outputs, head, level, np.arange(level.cells)) for level in head.levels])
             for read in (level_boxes, level_scores)
         )
-        return change(boxes), activate(scores)
+        return change(boxes), confidence * scores
 
     return replace(network, spec=network.spec.with_head(None), decode=decode)
 
@@ -119,6 +137,15 @@ def test_a_right_decode_function_passes(network):
 def test_a_wrong_decode_function_is_refused(network, change, cause):
     with pytest.raises(ModelError, match=f"decode function.*({cause})"):
         chosen(with_function(network, change), [])
+
+
+def test_weak_detections_that_clearly_misfit_are_refused_as_inconclusive(network):
+    def one_size(boxes):
+        return resized(boxes, 24 / (boxes[:, 2:] - boxes[:, :2]))
+
+    assert chosen(with_function(network, np.asarray, confidence=0.49), []).notes == []
+    with pytest.raises(ModelError, match=r"inconclusive.*Counting the weak ones.*scaled"):
+        chosen(with_function(network, one_size, confidence=0.49), [])
 
 
 def detector(network, change=lambda found: found):
@@ -158,7 +185,48 @@ def test_too_few_objects_are_a_note_for_a_head_that_the_graph_verifies(network):
     assert "inconclusive" in note
 
 
-def test_frames_that_lack_a_models_objects_do_not_refute_its_head(data):
-    frames = [[read_image(path)] for path in find_images(data / "coco/calib")[:24]]
-    analysis = analysed(data / "strangers/v5lite-mask.onnx", frames, fit="letterbox", **UNIT_RGB)
+@pytest.fixture(scope="module")
+def photographs(data):
+    return [[read_image(path)] for path in find_images(data / "coco/calib")[:32]]
+
+
+def test_one_wrong_level_does_not_hide_behind_the_right_ones(data, photographs):
+    network = analysed(data / "models/picodet-s-320.onnx", color="rgb", mean=114, std=58, fit="stretch").network
+    finest, *others = network.spec.head.levels
+    levels = (replace(finest, columns=2 * finest.columns, rows=finest.rows // 2), *others)
+    with pytest.raises(ModelError, match="boxes at stride 8 do not follow"):
+        chosen(network, [HeadCandidate(replace(network.spec.head, levels=levels), "given")], photographs)
+
+
+@pytest.mark.slow
+def test_anchors_that_are_all_too_large_lose_to_the_right_ones(data, photographs):
+    network = analysed(data / "models/yolov5n-raw.onnx", fit="letterbox", **UNIT_RGB).network
+    head = network.spec.head
+    doubled = with_levels(head, lambda level: replace(level, anchor=(2 * level.anchor[0], 2 * level.anchor[1])))
+    assert chosen(network, [HeadCandidate(one, "assumed") for one in (doubled, head)], photographs).position == 1
+
+
+def test_keypoints_decide_between_readings_with_the_same_boxes(data, photographs):
+    network = analysed(data / "models/yolo11n-pose.onnx").network
+    head = network.spec.head
+    changes = ({"gain": head.extras.gain / 2}, {"offset": head.extras.offset + 0.5}, {"gain": head.extras.gain * 3}, {})
+    heads = [replace(head, extras=replace(head.extras, **change)) for change in changes]
+    assert chosen(network, [HeadCandidate(one, "assumed") for one in heads], photographs).position == 3
+    assert breaks(network, heads[2:], photographs, head_trial._KEYPOINTS_INSIDE) == [True, False]
+
+
+def test_scores_that_are_high_everywhere_show_in_the_background(network):
+    from_boxes = with_levels(network.spec.head, lambda level: replace(level, scores=level.box))
+    heads = [network.spec.head, replace(from_boxes, classes=4)]
+    assert breaks(network, heads, SCENES, head_trial._BACKGROUND) == [False, True]
+
+
+def test_half_a_cell_shows_as_an_offset_to_one_side(network):
+    heads = [replace(network.spec.head, cell_offset=offset) for offset in (0, 0.5, 1)]
+    assert breaks(network, heads, SCENES, head_trial._LEFT) == [True, False, False]
+    assert breaks(network, heads, SCENES, head_trial._RIGHT) == [False, False, True]
+
+
+def test_frames_that_lack_a_models_objects_do_not_refute_its_head(data, photographs):
+    analysis = analysed(data / "strangers/v5lite-mask.onnx", photographs, fit="letterbox", **UNIT_RGB)
     assert analysis.network.spec.head.coding == "yolov5"
