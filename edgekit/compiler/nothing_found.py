@@ -13,7 +13,7 @@ _RECIPE_KEYS = ("color", "mean", "std")
 
 def deployed_conf(spec: ModelSpec, options: ConvertOptions) -> float:
     """Return the score threshold that the user will run with: the one that they gave, or else the bundle's."""
-    return options.conf if options.conf and "conf" in options.given else spec.conf
+    return spec.conf if options.conf is None else options.conf
 
 
 def require_objects(network: Network, samples: Samples, options: ConvertOptions) -> None:
