@@ -20,7 +20,6 @@ from edgekit.evaluation import (
 
 pytestmark = pytest.mark.slow
 
-POSE = pytest.param("yolo11n-pose", marks=pytest.mark.xfail(reason="loses 1.1 points on its one class", strict=True))
 REFERENCE = {"yolov8n": 40.05, "yolov8n-dynamic": 40.05, "yolo26n-e2e": 44.07, "yolov5n-fp16": 30.00}
 
 
@@ -76,7 +75,7 @@ def wide_crops(labelled):
     return frames, replace(labelled, images=images)
 
 
-@pytest.mark.parametrize("model", ["yolov8n", "yolo26n-e2e", "yolov5n-fp16", "yolox-nano", POSE])
+@pytest.mark.parametrize("model", ["yolov8n", "yolo26n-e2e", "yolov5n-fp16", "yolox-nano", "yolo11n-pose"])
 def test_fitting_to_the_camera_keeps_the_map_on_frames_of_its_shape(model, data, wide_crops, tmp_path):
     frames, dataset = wide_crops
     points = []

@@ -16,6 +16,7 @@ from edgekit.compare.comparison import EXACT, RESIZED, Check, Comparison
 from edgekit.compare.output_summary import rms, spread
 from edgekit.compiler.calibration.lazy import mapped
 from edgekit.compiler.network import Analysis, Network, Results, Samples
+from edgekit.compiler.passes.attention_padding import resized_softmaxes, restore_padding
 from edgekit.compiler.passes.shapes import with_input_shapes
 from edgekit.compiler.synthetic import generated_for, images_of, saturated_frame, with_images
 from edgekit.errors import ModelError, VerificationError, option
@@ -40,19 +41,23 @@ def fitted_size(network: Network, frame: tuple[int, int]) -> tuple[int, int]:
 
 
 def export_at_fitted_size(analysis: Analysis, network: Network, frame: tuple[int, int]) -> Network:
-    """Return the network at the fitted size, for a source model that takes any size."""
+    """Return the network at the fitted size, for a source model that takes any size.
+
+    One with attention is left as it is for `fit_frame`, which needs the shapes that the simplifier folds.
+    """
     old, size = network.spec.recipes[0], fitted_size(network, frame)
     if size == (old.width, old.height):
         return network
     assert analysis.at_size
     resized = analysis.at_size(size)
-    return replace(resized, spec=replace(resized.spec, frame=frame))
+    return network if resized_softmaxes(network, resized) else replace(resized, spec=replace(resized.spec, frame=frame))
 
 
 def fit_frame(network: Network, frame: tuple[int, int]) -> Network:
-    """Rewrite a graph of a fixed size for the fitted size."""
-    fitted = resize(network, fitted_size(network, frame))
-    return network if fitted is network else replace(fitted, spec=replace(fitted.spec, frame=frame))
+    """Rewrite a graph of a fixed size for the fitted size. Its attention keeps the padding in view."""
+    if (fitted := resize(network, fitted_size(network, frame))) is network:
+        return network
+    return replace(restore_padding(network, fitted, frame), spec=replace(fitted.spec, frame=frame))
 
 
 def resize(network: Network, size: tuple[int, int]) -> Network:

@@ -57,6 +57,7 @@ def optimise(rewriter: Rewriter, resizable: bool, samples: Samples, options: Con
         rewriter.apply("fuse nonstandard layers", _fuse_layers)  # before resizing: a fused layer has no size baked in
         if not resizable:
             _set_size(rewriter, samples, options)
+        if not (resizable and (rewriter.network.spec.frame or FRAME in rewriter.dropped)):
             _fit_frame(rewriter, frame.fit_frame, samples, options)
         return _set_batch(rewriter, options.batch)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgekit.compiler.passes.frame import fit_frame
+from edgekit.compiler.passes.frame import fit_frame, fitted_size, resize
 from edgekit.compiler.passes.shapes import check_independent, free_batch
 from edgekit.errors import ModelError, VerificationError
 from tests.support.nets import FRAMES, assert_exact, detector, weights
@@ -32,7 +32,8 @@ def exported_at(body, width, height):
 
 @given(st.sampled_from(BODIES), st.integers(100, 2000), st.integers(100, 2000))
 def test_a_fitted_graph_equals_an_export_at_that_size(body, width, height):
-    fitted = fit_frame(exported_at(body, 160, 160), (width, height))
+    source = exported_at(body, 160, 160)
+    fitted = resize(source, fitted_size(source, (width, height)))
     recipe = fitted.spec.recipes[0]
     picture = recipe.place(width, height)
     assert max(picture.width, picture.height) == 160
