@@ -44,10 +44,10 @@ def scrfd(ending):
     return toy_of([[-4] * 2, [2] * 8, [0] * 20], decode, ending)
 
 
-def yunet(ending):
+def yunet(ending, power=1):
     def decode(at, stride, classes, objectness, box, marks):
         xyxy = corners((cells(box) + runs(box, 1)[..., :2]) * stride, runs(box, 1)[..., 2:].exp() * stride)
-        scores = (runs(classes, 1).sigmoid() * runs(objectness, 1).sigmoid()).sqrt()
+        scores = (runs(classes, 1).sigmoid() * runs(objectness, 1).sigmoid()) ** power
         return xyxy, scores, points(runs(marks, 1), cells(box) * stride, stride)
 
     return toy_of([[1], [-6], [0.5] * 4, [0] * 10], decode, ending)

@@ -96,6 +96,13 @@ def test_a_graph_that_decodes_confirms_the_guess_and_its_keypoints(make, tmp_pat
     assert_reads_like(network, toy)
 
 
+def test_a_graph_shows_that_its_score_is_a_geometric_mean(tmp_path):
+    toy = guessed.yunet(decoded, power=0.5)
+    network = recognised(exported(toy), tmp_path, **GIVEN).network
+    assert network.spec.head.exponents == (0.5, 0.5)
+    assert_reads_like(network, toy)
+
+
 def test_a_graph_with_other_priors_does_not_confirm_the_standard_ones(tmp_path):
     toy = guessed.retinaface(lambda toy, maps: toy.decode(maps)[:2], ((16, 32), (64, 100), (256, 512)))
     network = recognised(exported(toy), tmp_path, **GIVEN).network

@@ -40,14 +40,14 @@ def surest(reference, count):
     return sorted(reference, key=lambda name: -np.reshape(reference[name], (-1, 6))[:, 4].max(initial=0))[:count]
 
 
-def assert_finds(network, reference, frames, least_iou, count=3):
-    for name in surest(reference, count):
+def assert_finds(network, reference, frames, least_iou, score_error):
+    for name in surest(reference, 3):
         rows = np.reshape(reference[name], (-1, 6))
         best, found = rows[rows[:, 4].argmax()], network.detect(frames[name], CallOptions(conf=0.1))
         height, width = frames[name][0].shape[:2]
         overlaps = iou(best[:4].clip(0, (width, height) * 2), found.xyxy) * (found.class_id == best[5])
         assert overlaps.max(initial=0) > least_iou
-        assert found.confidence[overlaps.argmax()] == pytest.approx(best[4], abs=1 - least_iou)
+        assert found.confidence[overlaps.argmax()] == pytest.approx(best[4], abs=score_error)
 
 
 def test_every_published_model_has_a_recipe_file(references):
@@ -56,13 +56,13 @@ def test_every_published_model_has_a_recipe_file(references):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_recipe_file_gives_the_demos_boxes(model, data, references, frames):
-    assert_finds(described(data, model), references[model], frames, 0.9)
+    assert_finds(described(data, model), references[model], frames, 0.95, 0.02)
 
 
 def yunet_landmarks(outputs):
     for stride in STRIDES:
         grid = np.stack(np.divmod(np.arange((320 // stride) ** 2), 320 // stride)[::-1], axis=1)
-        scores = np.sqrt(outputs[f"cls_{stride}"] * outputs[f"obj_{stride}"]).ravel()
+        scores = (outputs[f"cls_{stride}"] * outputs[f"obj_{stride}"]).ravel()
         yield scores, (outputs[f"kps_{stride}"].reshape(-1, 5, 2) + grid[:, None]) * stride
 
 
@@ -102,7 +102,7 @@ def test_frames_alone_confirm_a_guessed_head(model, data, references, frames, tm
     path = data / f"strangers/{model}.onnx"
     network = recognised(anonymous(path), tmp_path, list(frames.values())).network
     assert network.spec.origins["boxes"] == "measured"
-    assert_finds(network, references[model], frames, 0.7)
+    assert_finds(network, references[model], frames, 0.7, 0.1)
     if model in FORMULAS:
         assert_demos_landmarks(network, path, FORMULAS[model], [frames[name] for name in surest(references[model], 2)])
 

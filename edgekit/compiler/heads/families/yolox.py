@@ -46,11 +46,10 @@ class YoloxFamily(HeadFamily):
         return HeadCandidate(head, "assumed") if plain and looks_like_yolo(trace, head) else None
 
     def guesses(self, trace: DecodeTrace, size: Size, grids: list[Grid]) -> Iterator[HeadCandidate]:
-        """Yield the head with a branch of landmarks. YuNet's, with an output for each map, has a score of its own."""
+        """Yield YuNet's head, which has a branch of landmarks too, with the score that it is trained with."""
         for (classes, points), levels in read_grids(trace, grids, (4,), _read):
-            head = Head("YOLOX", classes, levels, "yolox", iou=_IOU, extras=Extras("keypoints", points))
-            yunet = guess(replace(head, family="YuNet", iou=0.3, exponents=_GEOMETRIC_MEAN), PLAIN_TOP_LEFT)
-            yield from (yunet, guess(head)) if len(trace.outputs) >= 4 else (guess(head), yunet)
+            extras = Extras("keypoints", points)
+            yield guess(Head("YuNet", classes, levels, "yolox", iou=0.3, extras=extras), PLAIN_TOP_LEFT)
 
 
 def _read(grid: Grid, maps: Sequence[FeatureMap]) -> tuple[tuple[int, int], list[Level]] | None:
