@@ -167,3 +167,28 @@ def test_anchors_in_either_order_are_described_on_outputs_with_no_batch_axis(ord
     assert_reads_like(with_recipe(model, text, tmp_path), toy)
     with pytest.raises(InputError, match="its levels cover"):
         with_recipe(model, text.replace("anchors = 2", "anchors = 1"), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def retinaface_and_its_draft(tmp_path_factory):
+    model = exported(guessed.retinaface(raw))
+    return model, refusal_and_draft(model, tmp_path_factory.mktemp("draft"))[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("variances = [0.1, 0.2]", "", "needs `variances`"),
+        ("[[16, 16], [32, 32]]", "2", "needs the sizes of its `anchors`"),
+        ("[[16, 16], [32, 32]]", "[[16, 16], [24, 24], [32, 32]]", "3 anchors cannot share the channels"),
+        ("keypoints = { count", "# { count", "in the head and in each of its levels"),
+        ("count = 5", "count = 6", "reads channels 10 to 22"),
+        ("classes = 1", "classes = 1\nexponents = [0.5, 0.5]", "only a head with objectness has exponents"),
+        ("classes = 1", "classes = 1\npeaks = true", "a heat map has no softmax"),
+        ("stride = 8", "stride = [8, 0]", "a `stride` must be from 1"),
+    ],
+)
+def test_a_description_that_cannot_be_right_is_named(old, new, message, retinaface_and_its_draft, tmp_path):
+    model, draft = retinaface_and_its_draft
+    with pytest.raises(InputError, match=message):
+        with_recipe(model, draft.replace(old, new), tmp_path)
