@@ -154,11 +154,7 @@ class _Chooser:
         if keys := [key for key in _NORMALISATION if key in unknown]:
             if not self._decide("Measuring the normalisation", _normalisations(keys), keys, augment=True):
                 return
-            departs = self._chosen != _only(self._standard, keys)
-            if departs and (variants := VARIANTS.get(self._chosen)):
-                stage, candidates = "Refining the normalisation", [self._chosen, *variants]
-                left, holds = self._search.eliminate(stage, candidates, self._chosen, Patience.SHORT, augment=True)
-                self._chosen = left[0] if left and not holds else self._chosen
+            self._refine(keys)
         if "color" in unknown:
             self._decide("Measuring the colour order", _COLORS, ["color"])
         if "fit" in unknown and not self._questions:
@@ -170,6 +166,19 @@ class _Chooser:
             if won and all(self._search.is_more_confident(left[0], fit) for fit in fits if fit not in left):
                 self._chosen = left[0]
                 self.measured.append("fit")
+
+    def _refine(self, keys: list[str]) -> None:
+        """Try the rarer normalisations near the chosen one, unless that is the standard and clearly won."""
+        standard = _only(self._standard, keys)
+        common = self._chosen.over(standard)
+        if common not in VARIANTS or (common == standard and self.measured):
+            return
+        stage, candidates = "Refining the normalisation", [common, *VARIANTS[common]]
+        left, holds = self._search.eliminate(stage, candidates, common, Patience.SHORT, augment=True)
+        loses = common not in left if common == standard else not holds
+        if left and loses and self._search.finds_objects(left[0]):
+            self._chosen = left[0]
+            self.measured += [] if self.measured or self.tied else keys
 
     def _decide(
         self, stage: str, candidates: Sequence[RecipeSettings], keys: list[str], *, augment: bool = False
