@@ -64,11 +64,16 @@ def removed_afterwards(folder: Path) -> Iterator[None]:
 
 def write_bundle(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
     """Write these files and their manifest into a draft folder."""
-    manifest = replace(manifest, files={name: sha256(content) for name, content in files.items()})
-    fields = json.loads(msgspec.json.encode(manifest))
     with writing(folder.parent):
         for name, content in files.items():
             write_file(folder / name, content)
+    return write_manifest(folder, replace(manifest, files={name: sha256(content) for name, content in files.items()}))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
+    """Write or replace the manifest of a draft folder whose other files are there."""
+    fields = json.loads(msgspec.json.encode(manifest))
+    with writing(folder.parent):
         write_file(folder / MANIFEST_FILE, json.dumps(fields | {CHECKSUM: checksum(fields)}, indent=1).encode())
     return Bundle.open(folder)
 

@@ -92,7 +92,13 @@ def frames(tmp_path_factory):
     return sample.save_scenes(tmp_path_factory.mktemp("frames"), 320, 180, count=16)
 
 
-def test_own_and_found_layers_survive_a_batch_and_fp16(tmp_path, frames):
+@pytest.fixture
+def untrained(monkeypatch):
+    """Random weights follow no object, so the scene check would rightly refuse them."""
+    monkeypatch.setattr("edgekit.compiler.pipeline.check_scene", lambda *_: [])
+
+
+def test_own_and_found_layers_survive_a_batch_and_fp16(tmp_path, frames, untrained):
     middle = layers.SelectiveScan2d(8, 2), Filter("ortho"), foreign.Warp(8), layers.DySample(8)
     source = edgekit.export(Detector(*middle), torch.rand(1, 3, 128, 128), recipe=RECIPE, names=("a", "b"))
     bundle = edgekit.convert(source, tmp_path / "b", calib=frames, batch=2, build=False)
@@ -109,7 +115,7 @@ def test_a_found_dysample_is_fitted_to_the_camera(tmp_path):
     assert_kernels_reproduce_the_bodies(bundle, ["DySample"])
 
 
-def test_fourier_sums_past_the_largest_half_stay_finite_in_an_fp16_bundle(tmp_path, frames):
+def test_fourier_sums_past_the_largest_half_stay_finite_in_an_fp16_bundle(tmp_path, frames, untrained):
     module = Detector(
         offset := nn.Conv2d(8, 8, 1), Filter("backward"), nn.InstanceNorm2d(8), nn.Upsample(scale_factor=2)
     )

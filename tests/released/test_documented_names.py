@@ -20,11 +20,11 @@ BUILDS = "device='auto', *, build=True"
 # Each name has its documented parameters. Those after * are shown only as keywords, and ... is an unstated default.
 CALLS = {
     "convert": """model, output, *, precision='fp16', calib=None, task='detect', outputs=None, thermal=None, frame=None,
-        batch=1, classes=None, keep_frames=0, build=True, dla=None, plugins=..., max_drop=0.5, conf=0.25, coco=None,
+        batch=1, classes=None, keep_frames=0, build=True, dla=None, plugins=..., max_drop=0.5, conf=..., coco=None,
         images=None, worst_frames=0, color=None, mean=None, std=None, fit=None, names=None, size=None, recipe=None,
         decode=None, progress=...""",
     "draw": "frame, found",
-    "Detector": "model, *, conf=0.25, iou=None, max_det=300, multi_label=False, device='auto', build=True, decode=None",
+    "Detector": "model, *, conf=..., iou=None, max_det=300, multi_label=False, device='auto', build=True, decode=None",
     "Detector.__call__": "frame, color='bgr', conf=None, classes=None, *, tile=None",
     "Detector.candidates": "frame, *, conf=...",
     "Detector.watch": "sources, conf=None, classes=None, *, tile=None, timeout=5.0, decoder='auto'",
@@ -271,3 +271,8 @@ def test_the_accuracy_study_has_its_flags():
 def python(*arguments):
     checkout = Path(__file__).parents[2]
     return subprocess.run([sys.executable, *arguments], cwd=checkout, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_threshold_is_still_a_quarter_for_a_model_without_one_of_its_own(sample_bundle):
+    with edgekit.Detector(sample_bundle, device="cpu") as detector:
+        assert detector.options.conf == sample_bundle.manifest.spec.conf == 0.25
