@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from edgekit.compare.comparison import EXACT, FP16, RESIZED, Tolerance
 from edgekit.defaults import CONF_THRESHOLD
 from edgekit.tasks.detection.detections import Detections
@@ -63,13 +65,14 @@ class Matcher:
     tolerance: Tolerance
     conf: float
     most: int = MOST_COMPARED  # only a frame's best detections are compared, since either side may have a limit
+    per_class: int | None = None  # the file's own limit on the results of one class, which a bundle does not have
     by_chance: bool = False  # the tolerance's share is an average, which a few frames may miss by chance
 
     def compare(self, reference: Sequence[Detections], candidate: Sequence[Detections]) -> Agreement:
         """Count, frame by frame, the detections without a match on the other side."""
         tolerance, seen, missed = self.tolerance, 0, 0
         margin = (tolerance.min_score - CONF_THRESHOLD) / (1 - CONF_THRESHOLD)
-        for ours, theirs in zip(reference, candidate, strict=True):
+        for ours, theirs in zip(map(self._within_limit, reference), map(self._within_limit, candidate), strict=True):
             least = max([self.conf, *ours.confidence[self.most - 1 : self.most].tolist()])
             one = match_detections([ours], [theirs], replace(tolerance, min_score=least + margin * (1 - least)))
             seen += one.seen
@@ -77,3 +80,8 @@ class Matcher:
         share = 1 - tolerance.min_agreement
         spare = self.by_chance * _STANDARD_ERRORS * math.sqrt(seen * share * (1 - share))
         return Agreement(seen, missed, max(tolerance.spare_misses, int(seen * share + spare)))
+
+    def _within_limit(self, found: Detections) -> Detections:
+        if self.per_class is None:
+            return found
+        return found[np.tril(found.class_id[:, None] == found.class_id).sum(axis=1) <= self.per_class]

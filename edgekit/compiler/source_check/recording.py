@@ -148,7 +148,7 @@ def _readings(
     tolerance = IN_HALF if runner.in_half else OWN_NMS if has_nms else SAME
     # A file that selects its results has applied its own threshold, which the head must have kept.
     conf = min(spec.conf, CONF_THRESHOLD) if selects else spec.conf
-    most = min([_MOST_SELECTED, *runner.nms_limits]) if selects else MOST_COMPARED
+    most, per_class = _MOST_SELECTED if selects else MOST_COMPARED, min(runner.nms_limits, default=None)
     for multi_label, tables in product(
         (False, True) if has_nms else (False,), rows.find_tables([run.outputs for run in runs], file.batch or 1)
     ):
@@ -156,7 +156,7 @@ def _readings(
         by_head = [task.postprocess(run.cut, call, run.frame_size) for run in runs]
         call = call._replace(suppress=not has_nms).for_head(spec.head)
         lengths = {len(table) for table in tables}
-        matcher = Matcher(tolerance, conf, max(1, min(most, *lengths)) if len(lengths) == 1 else most)
+        matcher = Matcher(tolerance, conf, max(1, min(most, *lengths)) if len(lengths) == 1 else most, per_class)
         for index, best in probes:
             detection = best.xyxy[0], float(best.confidence[0]), int(best.class_id[0])
             for layout in rows.find_layouts(tables[index], *detection, len(spec.names), size):

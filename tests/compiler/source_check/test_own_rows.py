@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 
@@ -122,3 +123,19 @@ def test_a_file_with_a_plugin_is_run_as_imported(tmp_path):
     recording = recorded(file_of(toys.distances(3, endings.apart), tmp_path, with_plugin))
     assert recording.imported
     assert recording.own_rows
+
+
+def test_a_limit_of_one_result_a_class_still_lets_those_be_compared(tmp_path):
+    def limited(model):
+        limit = next(node for node in model.graph.node if node.op_type == "NonMaxSuppression").input[2]
+        constant = next(node for node in model.graph.node if limit in node.output)
+        constant.attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.array([1])))
+        return model
+
+    file = file_of(toys.distances(3, endings.nms(), bins=1), tmp_path, limited)
+    recording = recorded(file)
+    agreement = recording.own_rows.matcher.compare(recording.own_rows.found, recording.by_head)
+    assert sum(map(len, recording.by_head)) > sum(map(len, recording.own_rows.found))
+    assert (agreement.passed, agreement.missed) == (True, 0)
+    with pytest.raises(VerificationError, match="does not reproduce its outputs"):
+        recorded(file, **with_levels(file, FAULTS["a wrong stride in y"]))
