@@ -13,7 +13,7 @@ from edgekit.bundle.recipe import Fit
 from edgekit.compiler.importer import SourceModel
 from edgekit.compiler.network import Samples
 from edgekit.compiler.preprocessing.recipe_defaults import NORMALISATIONS, VARIANTS, build_recipes
-from edgekit.compiler.preprocessing.recipe_search import OBJECTS_RECUR, CandidateRunner, Patience, PreprocessingSearch
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner, Patience, PreprocessingSearch
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
 from edgekit.errors import ModelError, option
 from edgekit.progress import Progress
@@ -76,6 +76,11 @@ def complete_recipe(
         check = f"The {calib} frames show no clearly better one" if samples else f"{calib} frames would check this"
         options = settings.as_options(assumed)
         notes.append(f"The usual setting for this family is assumed, as the model states none: {options}. {check}.")
+    notes += [
+        f"The model reports more with `{options}`, but those boxes do not follow the scene well enough to trust."
+        " Frames that show what it detects would settle it."
+        for options in choice.unproven
+    ]
     return CompletedRecipe(settings, origins, notes)
 
 
@@ -103,6 +108,7 @@ class _Chooser:
         self._questions: list[str] = []
         self.measured: list[str] = []
         self.tied: list[str] = []  # the best of several that give about the same detections
+        self.unproven: list[str] = []  # options that beat the standard, but with boxes that may hold nothing
 
     def contradicted(self, keys: Sequence[str]) -> list[str]:
         """List those of these settings in which the frames clearly contradict the standard.
@@ -111,9 +117,9 @@ class _Chooser:
         can favour a wrong one.
         """
         search, stage = self._search, "Checking the stated recipe"
-        if not search.finds_objects(_NOTHING):
+        if search.may_be_blind(_NOTHING):
             open_keys = [key for key in _NORMALISATION if key in keys]
-            if not open_keys or search.recurring_share(_NOTHING) >= OBJECTS_RECUR:
+            if not open_keys:
                 return []
             usual = _only(self._standard, open_keys)
             candidates = [*dict.fromkeys([usual, *_normalisations(open_keys)])]
@@ -163,6 +169,7 @@ class _Chooser:
             left = self._search.eliminate("Measuring the fit", fits, usual, Patience.SHORT).left
             # Where the two letterboxes tie and both beat stretching, either will do.
             won = left and (len(left) == 1 or usual not in left)
+            won = won and (left[0] == usual or self._search.finds_objects(left[0]))
             if won and all(self._search.is_more_confident(left[0], fit) for fit in fits if fit not in left):
                 self._chosen = left[0]
                 self.measured.append("fit")
@@ -198,8 +205,7 @@ class _Chooser:
             pass
         elif has_standard and not search.finds_objects(best):
             # Frames that lack the model's objects favour whichever recipe makes it see most that is not there.
-            if search.is_far_below(usual, best) and search.recurring_share(best) >= 0.5:
-                self._ask([best, usual], keys)
+            self.unproven.append(self._completed(best).as_options(keys))
         elif len(left) == 1 or all(search.agree(best, other) for other in left[1:]):
             self._chosen = best
             (self.measured if len(left) == 1 else self.tied).extend(keys)

@@ -35,12 +35,13 @@ _ROUND = 4  # frames between decisions
 _FEWEST_FRAMES = 12  # to eliminate a candidate whose score is not far below the best
 _FEWEST_FRAMES_WITH_OBJECTS = 3  # to decide anything
 _FEWEST_BOXES = 5  # to say that a model finds objects
+_SIGNIFICANT = 2.0  # standard deviations
 _FAR_BELOW = 0.5  # a share of the best candidate's score
 _SAME_OBJECT_IOU = 0.5
 _SURE = 0.5
-# Of a model's sure boxes, the share that it finds again in a shrunk frame: most if they hold objects, else under half.
-OBJECTS_RECUR = 0.75
-# Two recipes agree if each finds this share of the other's sure boxes, as a model does with itself on a shrunk frame.
+# The share of sure boxes that are found again in a shrunk frame. Of those that hold nothing, about half are at best.
+_OBJECTS_RECUR = 0.75
+# Two recipes agree if each finds this share of the other's sure boxes, about as a model does in a shrunk frame.
 _AGREE = 0.8
 _SATURATED_CONFIDENCE, _SATURATED_SHARE = 0.9, 0.8
 # Paired t statistics of the best candidate's scores against another's.
@@ -163,23 +164,24 @@ class PreprocessingSearch:
         self._progress(stage, total, total)
         return Elimination(left if has_objects else [], standard in left and lead < _T_DOUBT_STANDARD)
 
-    def finds_objects(self, candidate: RecipeSettings) -> bool:
-        """Tell whether the model is sure of several boxes, and finds most of them again in shrunk frames."""
+    def may_be_blind(self, candidate: RecipeSettings) -> bool:
+        """Tell whether the model's sure boxes are absent or do not recur in shrunk frames. It stops early."""
         sure = again = 0
         for frame in range(min(len(self._samples), _MOST_EMPTY_FRAMES)):
             more = self._recurring(candidate, frame)
             sure, again = sure + len(more), again + int(more.sum())
-            if _mostly_fail(sure, again):
-                return False
-            if again >= _FEWEST_BOXES and again >= OBJECTS_RECUR * sure:
+            if _lead_over_half(sure, again) < -_SIGNIFICANT:
                 return True
-        return False
+            if again >= max(_FEWEST_BOXES, _OBJECTS_RECUR * sure):
+                return False
+        return again < max(1, _OBJECTS_RECUR * sure)
 
-    def recurring_share(self, candidate: RecipeSettings) -> float:
-        """Return the share of the sure boxes in the first frames that are found again in shrunk ones."""
-        frames = range(min(len(self._samples), _MOST_EMPTY_FRAMES))
-        recurring = np.concatenate([self._recurring(candidate, frame) for frame in frames])
-        return float(recurring.sum() / max(1, len(recurring)))
+    def finds_objects(self, candidate: RecipeSettings) -> bool:
+        """Tell whether most sure boxes recur in shrunk frames. It never stops early, since false ones come in runs."""
+        frames = [self._recurring(candidate, frame) for frame in range(min(len(self._samples), Patience.FULL))]
+        sure, again = sum(map(len, frames)), sum(int(boxes.sum()) for boxes in frames)
+        widespread = sum(bool(boxes.any()) for boxes in frames) >= _FEWEST_FRAMES_WITH_OBJECTS
+        return widespread and again >= _OBJECTS_RECUR * sure and _lead_over_half(sure, again) > _SIGNIFICANT
 
     def is_far_below(self, candidate: RecipeSettings, other: RecipeSettings) -> bool:
         """Tell whether the model finds much less in the first frames with one recipe than with the other."""
@@ -209,7 +211,7 @@ class PreprocessingSearch:
         """Score the first frames. With `augment`, a recipe whose sure boxes mostly do not recur scores nothing."""
         if augment:
             recurring = np.concatenate([self._recurring(candidate, frame) for frame in range(frames)])
-            if _mostly_fail(len(recurring), int(recurring.sum())):
+            if _lead_over_half(len(recurring), int(recurring.sum())) < -_SIGNIFICANT:
                 return np.zeros(frames)
         return np.array([self._score(candidate, frame, augment) for frame in range(frames)])
 
@@ -247,9 +249,9 @@ def _confidence_in(others: Detections, found: Detections, augmentation: Augmenta
     return np.asarray((same * others.confidence).max(axis=1, initial=0), np.float32)
 
 
-def _mostly_fail(boxes: int, recurring: int) -> bool:
-    """Tell whether fewer than half of the boxes recur, by two standard deviations."""
-    return bool(recurring < boxes / 2 - np.sqrt(boxes))
+def _lead_over_half(boxes: int, recurring: int) -> float:
+    """Return by how many standard deviations more than half of the boxes recur."""
+    return float((2 * recurring - boxes) / np.sqrt(max(1, boxes)))
 
 
 def _beats(best: np.ndarray, other: np.ndarray, is_standard: bool, at_the_end: bool) -> bool:

@@ -91,3 +91,13 @@ def test_a_rare_normalisation_is_found_beside_a_common_one(data, tmp_path):
     people = [[read_image(data / "coco/val" / name)] for name in names]
     (recipe,) = recognised(model, tmp_path, people).network.spec.recipes
     assert (recipe.mean[0], recipe.std[0]) == (127.5, 255)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 12])
+def test_false_boxes_that_come_in_runs_neither_displace_a_standard_nor_raise_a_question(seed, data):
+    """These frames lack the model's classes, and with ImageNet's normalisation half of its false boxes recur."""
+    names = list(json.loads((data / "strangers/reference.json").read_text())["v5lite-mask"])
+    frames = [[read_image(data / "coco/val" / names[at])] for at in np.random.default_rng(seed).permutation(len(names))]
+    (recipe,) = analysed(data / "strangers/v5lite-mask.onnx", frames).network.spec.recipes
+    assert (recipe.color, recipe.std[0], recipe.fit) == ("rgb", 255, "letterbox")
