@@ -13,6 +13,7 @@ from typing import cast
 from edgekit.backends.executor import Sample
 from edgekit.bundle import Bundle, Manifest, publishing, write_bundle
 from edgekit.bundle.report import CalibrationCounts, Report
+from edgekit.bundle.writer import write_manifest
 from edgekit.compiler import operators, source_check
 from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.calibration import Calibration
@@ -69,10 +70,10 @@ def convert(model: StrPath, output: StrPath, options: ConvertOptions) -> Convert
     with publishing(output) as draft:
         manifest, files, recording, samples = _compile(model, plugins, options)
         reclaim()
-        report = _verify(write_bundle(draft, manifest, files), recording, samples, options)
-        del recording, samples
+        bundle = write_bundle(draft, manifest, files)
+        bundle = write_manifest(draft, replace(bundle.manifest, report=_verify(bundle, recording, samples, options)))
+        del files, recording, samples
         reclaim()  # TensorRT needs the memory next
-        bundle = write_bundle(draft, replace(manifest, report=report), files)
         engine_lines = _build_engine(bundle, options) if options.build else []
     return Converted(Bundle.open(output), engine_lines)
 
