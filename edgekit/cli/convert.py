@@ -109,10 +109,11 @@ def _source_rows(source: "SourceReport", noun: str) -> Iterator[tuple[str, str]]
     figures = [f"raw outputs within {source['error']:.3%} of their spread"] if "error" in source else []
     figures += [f"{source['loss']:.2f} points lost"] if "loss" in source else []
     samples = f"{source['frames']} of your {noun}" if source["frames"] else f"generated {noun}"
+    if not figures and "detections" not in source:
+        yield "Source", "not checked: there was too little to compare"
+        return
     yield "Source", f"the bundle against {uncut}, on {samples}" + "".join(f"; {figure}" for figure in figures)
     if source["reference"] == "outputs":
-        if not figures:
-            yield "Source outputs", "not checked: there was nothing to compare"
         return
     if "detections" not in source:
         yield "Source boxes", "not checked: there were too few objects to compare"

@@ -21,7 +21,7 @@ from edgekit.media.names import numbered_names
 from edgekit.progress import Progress
 from edgekit.tasks.detection.decode import Floats
 
-_RULES = ImportRules(cuts_nms_plugin=False, checkpoints=())
+_RULES = ImportRules(cuts_nms_plugin=False, follows_resizing=False, checkpoints=())
 _FRAMES_PROBED = 3
 _COARSEST_STRIDE = 32
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"

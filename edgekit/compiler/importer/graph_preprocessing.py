@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,9 @@ def find_preprocessing(
             wide = _runner(sized(part, *_WIDE), recipe, names)
             found = _arithmetic(wide, recipe.channels)
             if any_size:
-                found = _with_resizing(found, wide, _runner(sized(part, *_TALL), recipe, names), recipe.channels)
+                tall = _runner(sized(part, *_TALL), recipe, names)
+                unavoidable = [_is_on_every_path(model, recipe.input, name) for name in names]
+                found = _with_resizing(found, wide, tall, recipe.channels, unavoidable)
     return found
 
 
@@ -66,6 +69,16 @@ def _tensors_before_weights(model: ir.Model, image: str) -> list[str]:
             made = (value.name for one in model.graph if one in before for value in one.outputs if value.uses())
             return [str(name) for name in (*made, read[0].name) if before]
     return []
+
+
+def _is_on_every_path(model: ir.Model, image: str, tensor: str) -> bool:
+    """Tell whether the image's pixels reach the outputs only through this tensor."""
+
+    def carries_pixels(value: ir.Value) -> bool:
+        return value.name != tensor and not graphs.is_op(value.producer(), *graphs.SHAPE_ONLY)
+
+    others = graphs.upstream(model.graph.outputs, carries_pixels)
+    return not any(value.name == image for node in others for value in graphs.inputs_of(node))
 
 
 def _runner(part: ir.Model, recipe: Recipe, names: Sequence[str]) -> Run:
@@ -95,12 +108,14 @@ def _arithmetic(run: Run, channels: int) -> GraphPreprocessing:
     return GraphPreprocessing(round(gain, 6), round(mean, 3), swaps)
 
 
-def _with_resizing(found: GraphPreprocessing, wide: Run, tall: Run, channels: int) -> GraphPreprocessing:
-    """Add the size and fit of the first picture whose shape no longer depends on the input's."""
+def _with_resizing(
+    found: GraphPreprocessing, wide: Run, tall: Run, channels: int, unavoidable: Sequence[bool]
+) -> GraphPreprocessing:
+    """Add the size and fit of the first `unavoidable` picture whose shape no longer depends on the input's."""
     black, bright, other = wide([0] * channels), wide([_BRIGHT] * channels), tall([0] * channels)
     if black[-1].shape != other[-1].shape:
         return found
-    for dark, light, in_other in zip(black, bright, other, strict=True):
+    for dark, light, in_other in compress(zip(black, bright, other, strict=True), unavoidable):
         if dark.shape == in_other.shape and (picture := _as_picture(np.squeeze(dark != light), channels)) is not None:
             height, width = picture.shape
             fit: Fit = "stretch" if picture.all() else "letterbox-top-left" if picture[0, 0] else "letterbox"

@@ -30,6 +30,7 @@ class ImportRules:
 
     takes_images: bool = True  # False: the application fills the inputs itself, so they may be anything
     cuts_nms_plugin: bool = True
+    follows_resizing: bool = True  # a graph that resizes any image to one size is fed at that size
     checkpoints: tuple[CheckpointKind, ...] = (DETECTOR,)  # a checkpoint is exported as the first of these that fits
 
 
@@ -113,7 +114,7 @@ def read_source(
         canonical.repair_old_forms(graph)
         inputs = _image_inputs(graph) if rules.takes_images else ()
         upgraded = canonical.upgrade_opset(graph)
-        inputs = tuple(_with_preprocessing(upgraded, image, inputs) for image in inputs)
+        inputs = tuple(_with_preprocessing(upgraded, image, inputs, rules) for image in inputs)
     digest = sha256(f"{file.sha256}{hub_metadata}".encode()) if hub_metadata else file.sha256
     metadata = hub_metadata | file.metadata
     at_own_opset = None if upgraded is graph else graph
@@ -134,13 +135,16 @@ def _image_inputs(model: ir.Model) -> tuple[ImageInput, ...]:
     return tuple(images.values())
 
 
-def _with_preprocessing(model: ir.Model, image: ImageInput, images: Sequence[ImageInput]) -> ImageInput:
+def _with_preprocessing(
+    model: ir.Model, image: ImageInput, images: Sequence[ImageInput], rules: ImportRules
+) -> ImageInput:
     """Add what the graph does to the image. One that it resizes is fed at that size, so that boxes have one unit."""
 
     def sized(part: ir.Model, width: int, height: int) -> ir.Model:
         return fix_inputs(part, [one.recipe(width, height) for one in images], image.batch or 1)
 
-    found = find_preprocessing(model, image.recipe(1, 1), sized, any_size=image.width is image.height is None)
+    any_size = rules.follows_resizing and image.width is image.height is None
+    found = find_preprocessing(model, image.recipe(1, 1), sized, any_size=any_size)
     width, height = found.size or (image.width, image.height)
     return replace(image, width=width, height=height, preprocessing=found)
 

@@ -56,12 +56,17 @@ def measure_recipe(
         least = _CONSISTENT if "mean" in assumed else _INCONSISTENT
         if not (left and search.mean(left[0]) >= least):
             continue
-        if recipe not in left:
+        if replaced := recipe not in left:
             if search.is_blank(recipe):
                 raise _found_nothing(recipe, left[0], keys)
             recipe = left[0]
         if len(left) == 1:
             origins |= dict.fromkeys(keys, "measured")
+        elif replaced:
+            notes.append(
+                f"The {option('calib')} frames rule out the default recipe. `{_spelled(recipe, keys)}` is the most"
+                " consistent of several that they do not."
+            )
         elif search.mean(left[0]) > search.mean(recipe) + _WORTH_A_NOTE:
             notes.append(
                 f"The maps are more consistent with `{_spelled(left[0], keys)}`, but not clearly so. More"

@@ -40,7 +40,7 @@ def complete_recipe(
     samples: Samples,
     progress: Progress,
 ) -> CompletedRecipe:
-    """Complete the known settings, of which the frames may overturn those that were `read` from the file."""
+    """Complete the known settings, and check those that were `read` from the file on the frames."""
     origins: dict[str, Origin] = {}
     if all(image.channels == 1 for image in source.inputs) and not known.color:
         known, origins = RecipeSettings("gray").over(known), {"color": "read"}
@@ -52,9 +52,8 @@ def complete_recipe(
     if samples and (doubted := [key for key in ("color", *_NORMALISATION) if key in read]):
         open_again = msgspec.structs.replace(known, **dict.fromkeys(doubted))
         as_stated = _reordered(_only(known, doubted), known.color).over(standard)
-        if wrong := chooser(open_again, as_stated).contradicted(doubted):
-            known = msgspec.structs.replace(known, **dict.fromkeys(wrong))
-            standard = _only(stated, ["color"]).over(standard)
+        if chooser(open_again, as_stated).contradicts_color(doubted):
+            known, standard = msgspec.structs.replace(known, color=None), _only(stated, ["color"]).over(standard)
     unknown = [key for key in _KEYS if key not in known.known]
     choice = chooser(known, standard)
     settings = choice.choose(unknown)
@@ -110,28 +109,34 @@ class _Chooser:
         self.tied: list[str] = []  # the best of several that give about the same detections
         self.unproven: list[str] = []  # options that beat the standard, but with boxes that may hold nothing
 
-    def contradicted(self, keys: Sequence[str]) -> list[str]:
-        """List those of these settings in which the frames clearly contradict the standard.
+    def contradicts_color(self, keys: Sequence[str]) -> bool:
+        """Check these settings of the standard on the frames, and tell whether those show the other colour order.
 
-        A normalisation is contradicted only if the model is blind with it, since frames that lack the model's objects
-        can favour a wrong one.
+        Raises ModelError if the model is blind with its normalisation and not with another. That other is not taken
+        unasked: frames that are washed out, or lack the model's objects, can favour a wrong one.
         """
         search, stage = self._search, "Checking the stated recipe"
         if search.may_be_blind(_NOTHING):
-            open_keys = [key for key in _NORMALISATION if key in keys]
-            if not open_keys:
-                return []
-            usual = _only(self._standard, open_keys)
-            candidates = [*dict.fromkeys([usual, *_normalisations(open_keys)])]
-            left = search.eliminate(stage, candidates, usual, Patience.SHORT, augment=True).left
-            blind = left and usual not in left and search.is_far_below(usual, left[0])
-            doubted = [key for key in keys if key != "color" or self._standard.color != "gray"]
-            return doubted if blind and search.finds_objects(left[0]) else []
+            if open_keys := [key for key in _NORMALISATION if key in keys]:
+                self._refuse_if_blind(stage, open_keys)
+            return False
         if "color" not in keys or self._standard.color == "gray":
-            return []
+            return False
         usual = _only(self._standard, ["color"])
         left = search.eliminate(stage, _COLORS, usual, Patience.LEAST).left
-        return ["color"] if left and usual not in left and search.finds_objects(left[0]) else []
+        return bool(left) and usual not in left and search.finds_objects(left[0])
+
+    def _refuse_if_blind(self, stage: str, keys: list[str]) -> None:
+        search, usual = self._search, _only(self._standard, keys)
+        candidates = [*dict.fromkeys([usual, *_normalisations(keys)])]
+        left = search.eliminate(stage, candidates, usual, Patience.SHORT, augment=True).left
+        if left and usual not in left and search.is_far_below(usual, left[0]) and search.finds_objects(left[0]):
+            stated, better = (self._completed(one).as_options(keys) for one in (usual, left[0]))
+            raise ModelError(
+                f"With `{stated}`, which its file states, the model finds next to nothing in the {option('calib')}"
+                f" frames. It finds much more with `{better}`: pass that if the graph was edited after its export."
+                " If it was not, give frames like those that it was trained on, or pass the stated values."
+            )
 
     def choose(self, unknown: Sequence[str]) -> RecipeSettings:
         """Choose the settings one at a time, the most important first. Raise ModelError with all that stays open."""

@@ -130,7 +130,8 @@ def _own_rows(runner: SourceRunner, file: SourceFile, runs: Sequence[_Run], opti
     if closest and not closest[1].failed:
         return closest[0]
     decodes = selects or (spec.origins.get("boxes") == "read" and head.coding != "xyxy")
-    if not decodes or not any(_probes(spec, runs)):
+    # A user describes the head where the file's own post-processing cannot be read. The scene check covers it.
+    if not decodes or spec.origins.get("boxes") == "given" or not any(_probes(spec, runs)):
         return None
     cause = closest[1] if closest else "its best detections are in none of their rows"
     raise VerificationError(

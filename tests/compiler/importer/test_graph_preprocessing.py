@@ -2,6 +2,7 @@
 
 import pytest
 
+from edgekit.compiler.analysers import ANALYSERS
 from edgekit.compiler.importer import read_source
 from edgekit.errors import ModelError
 from tests.compiler.heads.test_export_styles import Wrapped
@@ -65,6 +66,27 @@ def test_a_graph_that_resizes_is_fed_at_that_size(prepare, tmp_path):
     assert_reads_like(network, toy)
     with pytest.raises(ModelError, match="resizes every image to 192x128 itself"):
         recognised(model, tmp_path, size=(640, 640))
+
+
+class WithThumbnail(nn.Module):
+    """A small copy of the image predicts a gain for each colour, which is applied at full size."""
+
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Conv2d(3, 3, 1)
+
+    def forward(self, x):
+        return x * self.gains(resized(x)).mean((2, 3), keepdim=True)
+
+
+def test_a_branch_that_resizes_leaves_the_size_free(tmp_path):
+    assert read_source(saved(exported(WithThumbnail(), free=[2, 3]), tmp_path / "model.onnx")).resizable
+
+
+@pytest.mark.parametrize("task", ["segment", "enhance"])
+def test_only_a_detector_is_fed_at_the_size_that_it_resizes_to(task, tmp_path):
+    path = saved(exported(Wrapped(resized), free=[2, 3]), tmp_path / "model.onnx")
+    assert (read_source(path).resizable, read_source(path, None, ANALYSERS[task].rules).resizable) == (False, True)
 
 
 def test_resizing_by_a_factor_leaves_the_size_free(tmp_path):

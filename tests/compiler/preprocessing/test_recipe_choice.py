@@ -32,20 +32,25 @@ def edited(change):
     return model
 
 
-@pytest.mark.parametrize(
-    ("change", "color", "std"),
-    [
-        (lambda weights: weights / 255, "rgb", 1),
-        (lambda weights: weights[:, ::-1] / 255, "bgr", 1),
-        (lambda weights: weights[:, ::-1], "bgr", 255),
-    ],
-)
-def test_metadata_that_the_frames_contradict_is_replaced(change, color, std, scenes, tmp_path):
-    result = recognised(edited(change), tmp_path, scenes)
+def test_a_colour_order_that_the_frames_contradict_is_replaced(scenes, tmp_path):
+    result = recognised(edited(lambda weights: weights[:, ::-1]), tmp_path, scenes)
     spec = result.network.spec
-    assert (spec.recipes[0].color, spec.recipes[0].std[0]) == (color, std)
-    assert (spec.origins["color"], spec.origins["std"]) == ("measured", "measured" if std == 1 else "read")
+    assert (spec.recipes[0].color, spec.origins["color"], spec.origins["std"]) == ("bgr", "measured", "read")
     assert "frames clearly show" in result.notes[0]
+
+
+@pytest.mark.parametrize(("step", "color"), [(1, "rgb"), (-1, "bgr")])
+def test_a_stated_normalisation_that_blinds_the_model_is_refused_with_the_right_one(step, color, scenes, tmp_path):
+    model = edited(lambda weights: weights[:, ::step] / 255)
+    with pytest.raises(ModelError, match=r"next to nothing.*much more with `mean=0 std=1`"):
+        recognised(model, tmp_path, scenes)
+    assert recognised(model, tmp_path, scenes, mean=0, std=1).network.spec.recipes[0].color == color
+
+
+def test_washed_out_frames_never_replace_a_true_normalisation(scenes):
+    """With more contrast the model sees objects all over them, and then finds none of those in a normal frame."""
+    with pytest.raises(ModelError, match="give frames like those that it was trained on"):
+        analysed(sample.MODEL, [[(0.3 * image + 170).astype(np.uint8)] for (image,) in scenes])
 
 
 def test_what_the_user_gives_is_never_replaced(scenes, tmp_path):

@@ -139,3 +139,11 @@ def test_a_limit_of_one_result_a_class_still_lets_those_be_compared(tmp_path):
     assert (agreement.passed, agreement.missed) == (True, 0)
     with pytest.raises(VerificationError, match="does not reproduce its outputs"):
         recorded(file, **with_levels(file, FAULTS["a wrong stride in y"]))
+
+
+def test_a_described_head_need_not_match_rows_that_cannot_be_read(tmp_path):
+    file = file_of(STYLES["NMS"](), tmp_path)
+    with pytest.raises(VerificationError, match="describe the head"):
+        recorded(file, cell_offset=0.0)
+    described = replace(file, spec=replace(file.spec, origins={"boxes": "given"}))
+    assert recorded(described, cell_offset=0.0).own_rows is None
