@@ -15,7 +15,7 @@ from edgekit.compiler.heads.decode_verifier import DecodeVerifier
 from edgekit.compiler.heads.draft_recipe import draft_of, sketch_maps, sketch_tables
 from edgekit.compiler.heads.extra_channels import mask_and_keypoint_heads, oriented_heads
 from edgekit.compiler.heads.families import FAMILIES
-from edgekit.compiler.heads.families.anchor_based import by_objectness_alone, class_is_certain
+from edgekit.compiler.heads.families.anchor_based import by_objectness_alone, without_untrained_class
 from edgekit.compiler.heads.family import (
     Anchors,
     HeadCandidate,
@@ -159,7 +159,7 @@ def _decoded_maps(trace: DecodeTrace, size: Size) -> list[HeadCandidate]:
     if verified.iou is None and verified.bins == 16:  # YOLOv8's maps, with a top-k in place of NMS
         verified = replace(verified, family="YOLOv10")
     drops_outputs = not _uses_every_channel(trace, verified)
-    if (alone := by_objectness_alone(verified)) and not class_is_certain(trace, verified):
+    if alone := without_untrained_class(trace, verified):
         verified = verifier.verify(alone) or verified  # it fails where the graph itself multiplies by the class
     return [HeadCandidate(verified, drops_outputs=drops_outputs)]
 

@@ -32,12 +32,10 @@ from edgekit.compiler.heads.scene_views import (
     picture_size,
     sizes,
 )
-from edgekit.compiler.preprocessing.recipe_search import CandidateRunner
-from edgekit.errors import InferenceError
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner, postprocess_or_nothing
 from edgekit.tasks.detection.decode import Floats, decode_with_cells
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.nms import iou
-from edgekit.tasks.detection.postprocess import postprocess
 from edgekit.tasks.task import CallOptions, DecodeFunction, FrameSize
 
 # The error is 1 - IoU. Trained detectors have about 0.1, and exchanged anchors more than 0.2.
@@ -61,7 +59,6 @@ _TOO_LARGE, _TOO_SMALL = (
 _OPTIONS = CallOptions(conf=CONFIDENT / 2, max_det=30)
 _UNSUPPRESSED = CallOptions(CONFIDENT, max_det=200, suppress=False)
 _LEVEL_LIMIT = 0.25  # of the shift. A level has few objects, so only a gross error counts
-_NOTHING = Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
 _SAME_OBJECT_IOU = 0.3
 _NEIGHBOURS = 4  # the next best cells for an object
 _SAME_BOX_IOU = 0.8
@@ -83,10 +80,7 @@ class HeadTrial:
 
     def detect(self, outputs: Tensors, size: FrameSize | None, options: CallOptions = _OPTIONS) -> Detections:
         """Return the best detections, clipped to a picture of this size if one is given. An overflow gives none."""
-        try:
-            return postprocess(outputs, self._spec, options, size, self._function)
-        except InferenceError:
-            return _NOTHING
+        return postprocess_or_nothing(outputs, self._spec, options, size, self._function)
 
     def add_frame(
         self, turn: int, plain: Detections, outputs: Tensors, views: Views, in_views: Sequence[Tensors]

@@ -16,7 +16,7 @@ from edgekit.bundle import Map, Origin, Recipe
 from edgekit.bundle.recipe import Color
 from edgekit.compiler.network import Network, Samples
 from edgekit.compiler.preprocessing.recipe_defaults import NORMALISATIONS, for_channels
-from edgekit.compiler.preprocessing.recipe_search import MIRRORED, CandidateRunner, paired_t
+from edgekit.compiler.preprocessing.recipe_search import CandidateRunner, paired_t
 from edgekit.compiler.preprocessing.recipe_settings import RecipeSettings
 from edgekit.errors import ModelError, option
 from edgekit.progress import Progress
@@ -124,7 +124,7 @@ class _Search:
         spec = spec.with_recipes([replace(one, fit="stretch") for one in (recipe, *spec.recipes[1:])])
         for frame in range(len(kappas), frames):
             images = self._samples[frame]
-            plain, mirrored = (self._runner.run(seen, spec) for seen in (images, MIRRORED.apply(images)))
+            plain, mirrored = (self._runner.run(seen, spec) for seen in (images, [one[:, ::-1] for one in images]))
             kappas.append(_kappa(self._labels(plain), self._labels(mirrored)[..., ::-1]))
         return kappas[:frames]
 

@@ -22,7 +22,7 @@ from edgekit.tasks.detection.decode import Floats
 from edgekit.tasks.detection.detections import Detections
 from edgekit.tasks.detection.nms import iou
 from edgekit.tasks.detection.postprocess import postprocess
-from edgekit.tasks.task import CallOptions
+from edgekit.tasks.task import CallOptions, DecodeFunction, FrameSize
 
 CONFIDENT = 0.3
 MOST_BOXES = 20
@@ -77,9 +77,16 @@ def _shrunk(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 _UNCHANGED = Augmentation(lambda image: image, lambda boxes: boxes)
 SHRUNK = Augmentation(_shrunk, lambda boxes: _SHRINK * boxes + np.array((1 - _SHRINK, 0) * 2, np.float32))
-MIRRORED = Augmentation(
-    lambda image: image[:, ::-1], lambda boxes: np.abs(boxes[:, [2, 1, 0, 3]] - np.array((1, 0) * 2, "f"))
-)
+
+
+def postprocess_or_nothing(
+    outputs: Tensors, spec: ModelSpec, options: CallOptions, size: FrameSize | None, decode: DecodeFunction | None
+) -> Detections:
+    """Postprocess a candidate's outputs. A wrong candidate can overflow, which gives no detections and no error."""
+    try:
+        return postprocess(outputs, spec, options, size, decode)
+    except InferenceError:
+        return Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
 
 
 class CandidateRunner:
@@ -96,10 +103,7 @@ class CandidateRunner:
     def decode(self, outputs: Tensors, spec: ModelSpec, images: Sample) -> Detections:
         """Return the best detections, in normalised coordinates. Outputs that overflowed give none."""
         height, width = images[0].shape[:2]
-        try:
-            found = postprocess(outputs, spec, _OPTIONS, (width, height), self.network.decode)
-        except InferenceError:
-            return Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
+        found = postprocess_or_nothing(outputs, spec, _OPTIONS, (width, height), self.network.decode)
         return replace(found, xyxy=(found.xyxy / ((width, height) * 2)).astype(np.float32))
 
 

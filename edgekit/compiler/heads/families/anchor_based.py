@@ -69,8 +69,7 @@ class AnchorBasedFamily(HeadFamily):
             return None
         standard = "" if anchors else _likely_model(trace, head)
         anchored = with_anchors(head, anchors or STANDARD_ANCHORS[standard])
-        if anchored and (alone := by_objectness_alone(anchored)) and not class_is_certain(trace, anchored):
-            anchored = alone
+        anchored = anchored and (without_untrained_class(trace, anchored) or anchored)
         return HeadCandidate(anchored, "assumed", assumed_anchors=standard) if anchored else None
 
     def guesses(self, trace: DecodeTrace, size: Size, grids: list[Grid]) -> Iterator[HeadCandidate]:
@@ -110,9 +109,15 @@ def by_objectness_alone(head: Head) -> Head | None:
     return replace(head, levels=tuple(levels))
 
 
-def class_is_certain(trace: DecodeTrace, head: Head) -> bool:
-    """Tell whether a lone class stays near 1, as in YOLOv5, which multiplies by it. YOLOv7's falls to 0.5."""
-    return all(channel_means(trace, level.scores, 1)[0] > _CERTAIN_LOGIT for level in head.levels)
+def without_untrained_class(trace: DecodeTrace, head: Head) -> Head | None:
+    """Return `by_objectness_alone`, unless the class stays near 1, as in YOLOv5, which multiplies by it.
+
+    YOLOv7's falls to 0.5.
+    """
+    alone = by_objectness_alone(head)
+    if alone and all(channel_means(trace, level.scores, 1)[0] > _CERTAIN_LOGIT for level in head.levels):
+        return None
+    return alone
 
 
 def _is_darknet(trace: DecodeTrace) -> bool:

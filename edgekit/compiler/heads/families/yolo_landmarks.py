@@ -7,9 +7,8 @@ from edgekit.bundle import Extras, Head, Level
 from edgekit.compiler.heads.decode_trace import DecodeTrace
 from edgekit.compiler.heads.families.anchor_based import (
     STANDARD_ANCHORS,
-    by_objectness_alone,
     can_be_classes,
-    class_is_certain,
+    without_untrained_class,
 )
 from edgekit.compiler.heads.family import BACKGROUND_LOGIT, Grid, HeadCandidate, HeadFamily, Slot, guess
 from edgekit.compiler.heads.feature_maps import FACE_LANDMARKS, FeatureMap, levels_on, read_grids, with_anchors
@@ -32,7 +31,7 @@ class YoloLandmarksFamily(HeadFamily):
                 head = Head(
                     "YOLOv5-face" if points else "YOLOv7-pose", classes, levels, "yolov5", iou=0.5, extras=extras
                 )
-                if (alone := by_objectness_alone(head)) and not class_is_certain(trace, head):
+                if alone := without_untrained_class(trace, head):
                     yield from _with_standard_anchors(alone)
                 yield from _with_standard_anchors(head)
 
